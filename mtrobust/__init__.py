@@ -4,13 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mtrobust.data.encoder import Encoder
-    from mtrobust.data.table import Table
+    from mtrobust.core.stateful import Stateful
+    from mtrobust.core.tasks import Metric, Task
     from mtrobust.evaluation.assessment import assess
-    from mtrobust.models.export import load
-    from mtrobust.models.mlp import MLP
-    from mtrobust.robust import Cost, HalfSphereCost, Metric, NormCost, RobustLoss, Sampler, Task, parse_cost
-    from mtrobust.stateful import Stateful
+    from mtrobust.robust import Cost, HalfSphereCost, NormCost, RobustLoss, Sampler, parse_cost
+    from mtrobust.tables.encoder import Encoder
+    from mtrobust.tables.loading import load
+    from mtrobust.tables.mlp import MLP
+    from mtrobust.tables.table import Table
     from mtrobust.training.config import TrainConfig
     from mtrobust.training.trainer import Trainer
     from mtrobust.weighting import UW, UWSO, EqualWeights, FixedWeights
@@ -41,13 +42,14 @@ __all__ = [
 # Imported on first use, lightest first: the losses need only torch, and `mtrobust --help` not even that.
 _HOMES = (
     "training.config",
-    "stateful",
+    "core.stateful",
+    "core.tasks",
     "weighting",
     "robust",
-    "models.mlp",
-    "models.export",
-    "data.encoder",
-    "data.table",
+    "tables.mlp",
+    "tables.loading",
+    "tables.encoder",
+    "tables.table",
     "evaluation.assessment",
     "training.trainer",
 )

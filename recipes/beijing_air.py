@@ -13,7 +13,7 @@ import torch
 
 from mtrobust import MLP, Encoder, Table, TrainConfig, Trainer
 from mtrobust.cli import run_recipe
-from mtrobust.data.files import read_chunks
+from mtrobust.tables.files import read_chunks
 
 TRAINING = TrainConfig(output=Path("runs/beijing_air"), steps=1000)
 POLLUTANTS = ["PM2.5", "PM10", "SO2", "NO2", "CO", "O3"]

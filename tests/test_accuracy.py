@@ -10,7 +10,7 @@ from oracles import linear_problem, minimise, ridge_quadrature, squared_closed_f
 from torch import nn
 
 from mtrobust import RobustLoss
-from mtrobust.robust.grid import Grid
+from mtrobust.core.grid import Grid
 from mtrobust.robust.proposals.gaussian import GaussianProposal
 
 DIMENSIONS = [2, 20, 200, 2000]

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from records import plant_rows, write_csv
 
 from mtrobust import Encoder, Table
-from mtrobust.data import delimited
-from mtrobust.data import table as table_module
+from mtrobust.tables import delimited
+from mtrobust.tables import table as table_module
 
 ROWS = plant_rows(40)
 ROLES = {"regression": ["yield"], "classification": ["grade"]}

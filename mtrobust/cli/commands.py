@@ -3,8 +3,8 @@
 import sys
 from pathlib import Path
 
+from mtrobust.tables.jobs import TableJob, TuneJob
 from mtrobust.training.config import TrainConfig
-from mtrobust.training.table_job import TableJob, TuneJob
 
 COMMANDS = ("demo", "train", "tune", "predict", "evaluate", "report", "dashboard")
 
@@ -15,21 +15,21 @@ def demo(output: Path | None = None) -> None:
     Args:
         output: Where to keep the two runs. None keeps nothing.
     """
-    from mtrobust.training.demo import run_demo
+    from mtrobust.cli.demo import run_demo
 
     run_demo(output)
 
 
 def train(tables: TableJob, training: TrainConfig) -> None:
     """Train a robust multi-task MLP on tables."""
-    from mtrobust.training.tables import train_on_tables
+    from mtrobust.tables.training import train_on_tables
 
     train_on_tables(tables, training)
 
 
 def tune(tables: TableJob, search: TuneJob, training: TrainConfig) -> None:
     """Pick rho on held-out rows or groups, show what it trades, and train the final model with it."""
-    from mtrobust.training.tuning import tune_radius
+    from mtrobust.tables.tuning import tune_radius
 
     tune_radius(tables, search, training)
 
@@ -41,7 +41,7 @@ def predict(folder: Path, /, data: tuple[str, ...]) -> None:
         folder: The run's folder, or its best/ folder.
         data: Tables with the input columns.
     """
-    from mtrobust.evaluation.predictions import write_predictions
+    from mtrobust.tables.predictions import write_predictions
 
     write_predictions(folder, data, sys.stdout)
 
@@ -65,7 +65,7 @@ def evaluate(
         stress_rows: About how many rows are shifted.
         json: Print JSON.
     """
-    from mtrobust.evaluation.tables import assess_tables, print_assessment
+    from mtrobust.tables.assessing import assess_tables, print_assessment
 
     print_assessment(assess_tables(folder, data, group, radii, stress_rows), as_json=json)
 
@@ -78,9 +78,10 @@ def report(runs: tuple[Path, ...], /, output: Path = Path("report.html"), data: 
         output: The page.
         data: Tables to evaluate the runs on, in place of each run's own validation data.
     """
-    from mtrobust.evaluation.report import write_report
+    from mtrobust.reporting.report import write_report
+    from mtrobust.tables.assessing import assess_tables
 
-    write_report(runs, output, data, TrainConfig.stress_radii)
+    write_report(runs, output, data, lambda folder: assess_tables(folder, data, None, TrainConfig.stress_radii))
     print(output)
 
 
@@ -101,6 +102,6 @@ def dashboard(
         project: None is $WANDB_PROJECT, or mtrobust.
         spec: Print the workspace as JSON and save nothing. Needs no account.
     """
-    from mtrobust.training.dashboard import make_dashboard
+    from mtrobust.reporting.dashboard import make_dashboard
 
     print(make_dashboard(runs, tasks, entity, project, spec))

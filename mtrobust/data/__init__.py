@@ -1,1 +1,1 @@
-"""Tables, data sets and the order of their rows."""
+"""Data sets, the order of their rows, and loading."""

@@ -9,10 +9,10 @@ import torch
 from datasets import ClassLabel, Dataset
 from torch import Tensor
 
+from mtrobust.core.criteria import TaskCriterion
+from mtrobust.core.tasks import MISSING_CLASS
 from mtrobust.data.sources import Source
 from mtrobust.errors import InputError
-from mtrobust.robust.criteria import TaskCriterion
-from mtrobust.robust.tasks import MISSING_CLASS
 
 __all__ = ["ArrowSource"]
 

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from mtrobust.core.batch import Batch, map_tensors
+from mtrobust.core.grid import Grid, Share
 from mtrobust.data.order import BatchOrder
 from mtrobust.data.sources import Source
-from mtrobust.robust.batch import Batch, map_tensors
-from mtrobust.robust.grid import Grid, Share
 
 __all__ = ["Loader", "fingerprint", "seed_for"]
 

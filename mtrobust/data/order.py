@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mtrobust.robust.grid import ceil_div
+from mtrobust.core.grid import ceil_div
 
 __all__ = ["BatchOrder"]
 

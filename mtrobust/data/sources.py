@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
-from mtrobust.data.table import Table
+from mtrobust.core.batch import map_tensors, tensors_in
+from mtrobust.core.criteria import TaskCriterion
+from mtrobust.core.tasks import MISSING_CLASS, Task
+from mtrobust.data.encoded import EncodedDataset
 from mtrobust.errors import InputError
-from mtrobust.robust.batch import map_tensors, tensors_in
-from mtrobust.robust.criteria import TaskCriterion
-from mtrobust.robust.tasks import MISSING_CLASS, Task
 
 __all__ = ["Source", "open_source"]
 
@@ -119,7 +119,7 @@ class TensorSource(Source):
         return [tensor.index_select(0, index.to(tensor.device)) for tensor in self.dataset.tensors]
 
 
-class TableSource(Source):
+class EncodedSource(Source):
     may_be_random = False
     fingerprint_rows = 2**15
 
@@ -134,7 +134,13 @@ def open_source(
         raise InputError(f"expected a data set with a length and rows by number, found {type(dataset).__name__}")
     if len(dataset) == 0:
         raise InputError("the data set has no rows")
-    kind = TensorSource if type(dataset) is TensorDataset else TableSource if isinstance(dataset, Table) else Source
+    kind = (
+        TensorSource
+        if type(dataset) is TensorDataset
+        else EncodedSource
+        if isinstance(dataset, EncodedDataset)
+        else Source
+    )
     # Whoever holds a Hugging Face data set has imported the library; nobody else should wait for it.
     datasets = sys.modules.get("datasets")
     if datasets and isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom":

@@ -8,17 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mtrobust.core.criteria import TaskCriterion
+from mtrobust.core.grid import Grid, ceil_div
+from mtrobust.core.tasks import Task
+from mtrobust.data.encoded import EncodedDataset
 from mtrobust.data.loader import Loader
 from mtrobust.data.order import BatchOrder
 from mtrobust.data.sources import open_source
-from mtrobust.data.table import Table
 from mtrobust.errors import require_count, require_number
 from mtrobust.evaluation.metrics import Metrics, Tally
 from mtrobust.evaluation.stress import Shift, Stress
-from mtrobust.robust.criteria import TaskCriterion
-from mtrobust.robust.grid import Grid, ceil_div
 from mtrobust.robust.site import Site
-from mtrobust.robust.tasks import Task
 
 __all__ = ["SHIFTS", "Groups", "assess", "assess_loaded", "mean_error"]
 
@@ -57,7 +57,7 @@ def assess(
         require_number("each radius", radius, allow_zero=True)
     require_count("stress_rows", stress_rows)
     weight = next(model.parameters())
-    site = Site(perturb, dataset.encoder.fixed if fixed is None and isinstance(dataset, Table) else fixed, bounds)
+    site = Site(perturb, dataset.fixed if fixed is None and isinstance(dataset, EncodedDataset) else fixed, bounds)
     source = open_source(dataset, TaskCriterion(tasks), inputs, weight.dtype, by_name=site.name is not None)
     loader = Loader(source, BatchOrder(len(source), batch_size, None), Grid(), weight.device)
     return assess_loaded(model, site, loader, radii, ceil_div(stress_rows, batch_size), groups)

@@ -1,18 +1,17 @@
 """Each task's metrics over a data set, with every row counted once."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mtrobust.robust.batch import Batch
-from mtrobust.robust.criteria import TaskCriterion
-from mtrobust.robust.grid import Grid
-from mtrobust.robust.passes import evaluating
-from mtrobust.robust.site import Model, call_model
+from mtrobust.core.batch import Batch
+from mtrobust.core.criteria import TaskCriterion
+from mtrobust.core.grid import Grid
+from mtrobust.core.modes import Model, call_model, evaluating
 
-__all__ = ["Metrics", "Tally", "measure"]
+__all__ = ["Metrics", "Tally", "headline", "measure"]
 
 Metrics = dict[str, dict[str, float]]  # by task, then by metric
 
@@ -47,6 +46,11 @@ class Tally:
                     total / count
                 )
         return metrics
+
+
+def headline(metrics: Container[str]) -> str:
+    """The metric that people know the task by."""
+    return next(name for name in ("rmse", "accuracy", "loss") if name in metrics)
 
 
 def measure(model: Model, criterion: TaskCriterion, batches: Iterable[Batch], grid: Grid) -> Metrics:

@@ -7,14 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mtrobust.core.batch import Batch, repeat_rows
+from mtrobust.core.criteria import TaskCriterion
+from mtrobust.core.modes import Model, call_model
 from mtrobust.evaluation.metrics import Tally
 from mtrobust.robust.adversary import Threat, make_adversaries
-from mtrobust.robust.batch import Batch, repeat_rows
 from mtrobust.robust.costs import NormCost
-from mtrobust.robust.criteria import TaskCriterion
 from mtrobust.robust.passes import Passes
 from mtrobust.robust.scoring import automatic_chunk_size, for_scoring, working_dtype
-from mtrobust.robust.site import Model, Site, call_model
+from mtrobust.robust.site import Site
 
 __all__ = ["Shift", "Stress"]
 

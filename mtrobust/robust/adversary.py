@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from mtrobust.core.batch import Batch
+from mtrobust.core.criteria import Criterion, TaskCriterion
 from mtrobust.errors import InputError
-from mtrobust.robust.batch import Batch
 from mtrobust.robust.costs import Cost, NormCost
-from mtrobust.robust.criteria import Criterion, TaskCriterion
 from mtrobust.robust.objectives import LabelChange, Objective, SharedObjective
 from mtrobust.robust.proposals.base import Place, Proposal
 from mtrobust.robust.proposals.gaussian import GaussianProposal

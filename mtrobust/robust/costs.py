@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mtrobust.core.stateful import at_least_float32
 from mtrobust.errors import InputError
 from mtrobust.robust.samplers import Sampler
-from mtrobust.stateful import at_least_float32
 
 __all__ = ["Cost", "HalfSphereCost", "NormCost"]
 

@@ -6,14 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mtrobust.core.batch import Batch, map_tensors
+from mtrobust.core.modes import Model
 from mtrobust.robust.adversary import Adversaries
-from mtrobust.robust.batch import Batch, map_tensors
 from mtrobust.robust.multiplier import Spending
 from mtrobust.robust.noise import Noise
 from mtrobust.robust.objectives import SharedObjective
 from mtrobust.robust.passes import in_data_units
 from mtrobust.robust.proposals.base import Aim, Samples
-from mtrobust.robust.site import Model
 
 __all__ = ["Draws", "Estimate", "Readings"]
 

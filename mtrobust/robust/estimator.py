@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mtrobust.robust.batch import Batch
+from mtrobust.core.batch import Batch, slices
+from mtrobust.core.grid import Grid, Share
 from mtrobust.robust.estimate import Draws, Readings
-from mtrobust.robust.grid import Grid, Share
 from mtrobust.robust.lse import NO_WEIGHT, LogSumExp
 from mtrobust.robust.multiplier import Spending
 from mtrobust.robust.noise import Noise
 from mtrobust.robust.objectives import LabelChange, SharedObjective
-from mtrobust.robust.passes import Passes, slices
+from mtrobust.robust.passes import Passes
 from mtrobust.robust.proposals.base import Aim
 
 __all__ = ["Estimator", "Outcome"]

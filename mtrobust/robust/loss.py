@@ -7,24 +7,25 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from mtrobust.core.batch import Batch, map_tensors
+from mtrobust.core.criteria import Criterion, JointCriterion, TaskCriterion, widen
+from mtrobust.core.grid import Grid, Share
+from mtrobust.core.modes import Model, call_model
+from mtrobust.core.stateful import FullPrecision, Stateful
+from mtrobust.core.tasks import Task
 from mtrobust.errors import InputError, require_choice, require_count, require_number
 from mtrobust.robust.adversary import Adversaries, make_adversaries
-from mtrobust.robust.batch import Batch, map_tensors
 from mtrobust.robust.costs import Cost
-from mtrobust.robust.criteria import Criterion, JointCriterion, TaskCriterion, widen
 from mtrobust.robust.estimate import Estimate, Readings
 from mtrobust.robust.estimator import Estimator, Outcome
-from mtrobust.robust.grid import Grid, Share
 from mtrobust.robust.multiplier import Multiplier, Spending, solve
 from mtrobust.robust.noise import Noise
 from mtrobust.robust.objectives import SharedObjective
 from mtrobust.robust.passes import Passes
 from mtrobust.robust.proposals.still import StillProposal
 from mtrobust.robust.scoring import automatic_chunk_size, for_scoring, unwrapped, working_dtype
-from mtrobust.robust.site import Model, Site, call_model
-from mtrobust.robust.tasks import Task
+from mtrobust.robust.site import Site
 from mtrobust.robust.threats import make_threats
-from mtrobust.stateful import FullPrecision, Stateful
 
 __all__ = ["RobustLoss"]
 

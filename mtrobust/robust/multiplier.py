@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mtrobust.core.stateful import FullPrecision, Stateful
 from mtrobust.errors import InputError
 from mtrobust.robust.proposals.base import Proposal
-from mtrobust.stateful import FullPrecision, Stateful
 
 __all__ = ["Multiplier", "Spending", "solve"]
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mtrobust.robust.batch import Batch, map_tensors, repeat_rows
-from mtrobust.robust.criteria import Criterion, TaskCriterion
+from mtrobust.core.batch import Batch, map_tensors, repeat_rows
+from mtrobust.core.criteria import Criterion, TaskCriterion
 
 __all__ = ["LabelChange", "Objective", "Scored", "SharedObjective"]
 

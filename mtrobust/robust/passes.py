@@ -1,44 +1,18 @@
 """The passes through the model that the estimator makes."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from mtrobust.core.batch import Batch, slices
+from mtrobust.core.modes import Model
 from mtrobust.robust.adversary import Adversaries
-from mtrobust.robust.batch import Batch
-from mtrobust.robust.grid import ceil_div
 from mtrobust.robust.objectives import Scored
-from mtrobust.robust.site import Model
 
-__all__ = ["Passes", "evaluating", "in_data_units", "slices"]
+__all__ = ["Passes", "in_data_units"]
 
 _BLOCK_CHUNKS, _BLOCK_VALUES = 16, 2**21
-
-
-def slices(count: int, size: int) -> list[slice]:
-    """The fewest near-equal runs of at most `size`."""
-    parts = ceil_div(count, max(size, 1))
-    return [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
-
-
-@contextmanager
-def evaluating(model: Model) -> Iterator[None]:
-    """Eval mode for the block; then each submodule gets back the mode that it had."""
-    modules = list(model.modules()) if isinstance(model, nn.Module) else []
-    # The flags are set directly: an override of `train()` may freeze parameters or merge weights.
-    # cuDNN has no backward pass for an RNN in eval mode, so an RNN loses its dropout instead.
-    switches = [(vars(m), "dropout" if isinstance(m, nn.RNNBase) else "training") for m in modules if m.training]
-    before = [fields[key] for fields, key in switches]
-    for fields, key in switches:
-        fields[key] = type(fields[key])(0)
-    try:
-        yield
-    finally:
-        for (fields, key), value in zip(switches, before, strict=True):
-            fields[key] = value
 
 
 def in_data_units(adversaries: Adversaries, delta: Tensor) -> tuple[Tensor, Tensor]:

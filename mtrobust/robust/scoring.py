@@ -9,9 +9,8 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from mtrobust.robust.batch import Batch, tensors_in
-from mtrobust.robust.passes import evaluating
-from mtrobust.robust.site import Model
+from mtrobust.core.batch import Batch, tensors_in
+from mtrobust.core.modes import Model, evaluating
 
 __all__ = ["automatic_chunk_size", "for_scoring", "unwrapped", "working_dtype"]
 

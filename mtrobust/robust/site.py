@@ -1,22 +1,17 @@
 """Where a perturbation enters the model, and which values it may move how far."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from mtrobust.core.batch import map_tensors, repeat_rows, tensors_in
+from mtrobust.core.modes import Model, call_model
 from mtrobust.errors import InputError
-from mtrobust.robust.batch import map_tensors, repeat_rows, tensors_in
 
-__all__ = ["Model", "Site", "call_model"]
-
-Model = Callable[..., Any]
-
-
-def call_model(model: Model, x: Any) -> Any:
-    return model(**x) if isinstance(x, Mapping) else model(x)
+__all__ = ["Site"]
 
 
 @dataclass

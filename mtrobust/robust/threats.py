@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from mtrobust.core.criteria import Criterion, TaskCriterion
 from mtrobust.errors import InputError, require_number
 from mtrobust.robust.adversary import Threat
 from mtrobust.robust.costs import Cost, NormCost
-from mtrobust.robust.criteria import Criterion, TaskCriterion
 from mtrobust.robust.samplers import as_sampler
 from mtrobust.robust.site import Site
 from mtrobust.robust.specs import parse_cost

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mtrobust.core.stateful import Stateful
 from mtrobust.errors import InputError
-from mtrobust.stateful import Stateful
 from mtrobust.training.config import TrainConfig
 from mtrobust.weighting import UW, UWSO, EqualWeights, FixedWeights
 

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mtrobust.core.batch import map_tensors
+from mtrobust.core.modes import evaluating
+from mtrobust.core.tasks import Task
 from mtrobust.data.loader import fingerprint
 from mtrobust.data.sources import Source
 from mtrobust.errors import InputError
-from mtrobust.robust.batch import map_tensors
 from mtrobust.robust.loss import RobustLoss
-from mtrobust.robust.passes import evaluating
 from mtrobust.robust.specs import parse_cost
-from mtrobust.robust.tasks import Task
 from mtrobust.training.config import TrainConfig
 
 __all__ = ["configured_loss", "describe_run", "full_precision_dtype", "try_out"]

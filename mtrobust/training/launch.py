@@ -20,8 +20,8 @@ from accelerate import (
 )
 from accelerate.utils import is_deepspeed_available, parse_flag_from_env
 
+from mtrobust.core.grid import Grid, ceil_div
 from mtrobust.errors import InputError, TrainingError
-from mtrobust.robust.grid import Grid, ceil_div
 
 __all__ = ["Launch", "join_launch", "pick_sample_parallel"]
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from mtrobust.core.stateful import Stateful
 from mtrobust.errors import TrainingError
 from mtrobust.robust.estimate import Readings
-from mtrobust.stateful import Stateful
 
 __all__ = ["MAX_SKIPPED_IN_A_ROW", "Meter"]
 

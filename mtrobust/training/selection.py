@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from mtrobust.core.tasks import Task
 from mtrobust.errors import InputError
 from mtrobust.evaluation.metrics import Metrics
-from mtrobust.robust.tasks import Task
 
 __all__ = ["Best", "require_metric", "validation_row"]
 

@@ -7,10 +7,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from mtrobust.core.batch import Batch
+from mtrobust.core.grid import Grid, Share
 from mtrobust.data.loader import seed_for
-from mtrobust.robust.batch import Batch
 from mtrobust.robust.estimate import Readings
-from mtrobust.robust.grid import Grid, Share
 from mtrobust.robust.loss import RobustLoss
 from mtrobust.robust.scoring import for_scoring
 from mtrobust.training.balancer import Balancer

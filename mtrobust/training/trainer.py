@@ -11,30 +11,30 @@ from typing import Any
 from torch import Tensor, nn
 
 from mtrobust.console import say
+from mtrobust.core.criteria import TaskCriterion
+from mtrobust.core.grid import ceil_div
+from mtrobust.core.tasks import Task
+from mtrobust.data.encoded import EncodedDataset
 from mtrobust.data.loader import Loader
 from mtrobust.data.order import BatchOrder
 from mtrobust.data.sources import Source, open_source
-from mtrobust.data.table import Table
 from mtrobust.errors import InputError
 from mtrobust.evaluation.assessment import assess_loaded
 from mtrobust.evaluation.metrics import Metrics, measure
-from mtrobust.models.export import MODEL_FILE, describe_model
-from mtrobust.robust.criteria import TaskCriterion
-from mtrobust.robust.grid import ceil_div
-from mtrobust.robust.tasks import Task
+from mtrobust.reporting.progress import Progress, print_summary
+from mtrobust.reporting.tracking import Tracker
 from mtrobust.storage import load_tensors, save_tensors
 from mtrobust.training.balancer import Balancer, configured_weighting
 from mtrobust.training.checks import configured_loss, describe_run, full_precision_dtype, try_out
 from mtrobust.training.config import TrainConfig
 from mtrobust.training.engines import make_engine
+from mtrobust.training.export import MODEL_FILE, describe_model
 from mtrobust.training.launch import join_launch, pick_sample_parallel
 from mtrobust.training.meter import Meter
-from mtrobust.training.progress import Progress, print_summary
 from mtrobust.training.run_folder import RunFolder
 from mtrobust.training.selection import Best, require_metric, validation_row
 from mtrobust.training.step import Step
 from mtrobust.training.stopping import BY_FILE, StopRequests
-from mtrobust.training.tracking import Tracker
 
 __all__ = ["Result", "Trainer"]
 
@@ -190,10 +190,10 @@ class Trainer:
     def _check(self, train: Any, validation: Any) -> dict[str, Any]:
         if self.config.patience and validation is None:
             raise InputError("patience needs validation data")
-        if isinstance(train, Table):
-            self.description = {**self.description, "table": train.encoder.to_json()}
+        if isinstance(train, EncodedDataset):
+            self.description = {**self.description, **train.description}
             if self.robust.site.fixed is None:
-                self.robust.site.fixed = train.encoder.fixed
+                self.robust.site.fixed = train.fixed
 
         with self.launch.together():
             self._train_data = self._source(train)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from mtrobust.core.stateful import FullPrecision
 from mtrobust.errors import InputError, require_number
-from mtrobust.stateful import FullPrecision
 
 __all__ = ["EqualWeights", "FixedWeights"]
 

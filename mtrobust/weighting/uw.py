@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from mtrobust.core.stateful import FullPrecision, Stateful, at_least_float32
 from mtrobust.errors import InputError
-from mtrobust.stateful import FullPrecision, Stateful, at_least_float32
 
 __all__ = ["UW"]
 

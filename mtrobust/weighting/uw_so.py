@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from mtrobust.core.stateful import at_least_float32
 from mtrobust.errors import require_number
-from mtrobust.stateful import at_least_float32
 
 __all__ = ["UWSO"]
 

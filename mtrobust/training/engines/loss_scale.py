@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from mtrobust.stateful import Stateful
+from mtrobust.core.stateful import Stateful
 
 __all__ = ["LossScale"]
 

@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from mtrobust.data.cells import MISSING_TEXTS, decimal_mark
-from mtrobust.data.chunk import Chunk, fold
 from mtrobust.errors import InputError
+from mtrobust.tables.cells import MISSING_TEXTS, decimal_mark
+from mtrobust.tables.chunk import Chunk, fold
 
 __all__ = ["read_delimited"]
 

@@ -16,20 +16,20 @@ import pyarrow as pa
 import torch
 from filelock import FileLock
 from torch import Tensor
-from torch.utils.data import Dataset
 
 from mtrobust.console import say
-from mtrobust.data.columns import Categories, Column
-from mtrobust.data.encoder import Encoder
-from mtrobust.data.files import as_list, read_chunks
+from mtrobust.data.encoded import EncodedDataset
 from mtrobust.storage import replacing
+from mtrobust.tables.columns import Categories, Column
+from mtrobust.tables.encoder import Encoder
+from mtrobust.tables.files import as_list, read_chunks
 
 __all__ = ["Table"]
 
 IN_MEMORY_BYTES = 2**27  # of encoded rows
 
 
-class Table(Dataset[tuple[Tensor, Tensor]]):
+class Table(EncodedDataset):
     """The rows of `data` as (features, targets). It stores one float32 a cell, and expands categories on the way out.
 
     Args:
@@ -61,6 +61,14 @@ class Table(Dataset[tuple[Tensor, Tensor]]):
     def __getitem__(self, row: int) -> tuple[Tensor, Tensor]:
         x, y = self.batch(np.array([row]))
         return x[0], y[0]
+
+    @property
+    def fixed(self) -> Tensor | None:
+        return self.encoder.fixed
+
+    @property
+    def description(self) -> dict[str, Any]:
+        return {"table": self.encoder.to_json()}
 
     def select(self, rows: np.ndarray) -> "Table":
         """A view of some rows, given by number or by a mask."""

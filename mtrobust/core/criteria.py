@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mtrobust.core.batch import Batch, map_tensors, repeat_rows, tensors_in
+from mtrobust.core.stateful import at_least_float32
+from mtrobust.core.tasks import ERROR_LOSSES, Kind, Task, is_missing
 from mtrobust.errors import InputError, require_count
-from mtrobust.robust.batch import Batch, map_tensors, repeat_rows, tensors_in
-from mtrobust.robust.tasks import ERROR_LOSSES, Kind, Task, is_missing
-from mtrobust.stateful import at_least_float32
 
 __all__ = ["Criterion", "JointCriterion", "TaskCriterion", "widen"]
 

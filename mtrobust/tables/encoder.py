@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from mtrobust.console import say
-from mtrobust.data.chunk import Chunk, fold
-from mtrobust.data.columns import Categories, Column, Numbers
-from mtrobust.data.files import read_chunks
-from mtrobust.data.survey import LetterCase, Survey, Unusable
+from mtrobust.core.criteria import TaskCriterion
+from mtrobust.core.tasks import Task
 from mtrobust.errors import InputError
-from mtrobust.robust.criteria import TaskCriterion
-from mtrobust.robust.tasks import Task
+from mtrobust.tables.chunk import Chunk, fold
+from mtrobust.tables.columns import Categories, Column, Numbers
+from mtrobust.tables.files import read_chunks
+from mtrobust.tables.survey import LetterCase, Survey, Unusable
 
 __all__ = ["Encoder"]
 

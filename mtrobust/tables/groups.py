@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
-from mtrobust.data.cells import as_labels
-from mtrobust.data.chunk import fold
-from mtrobust.data.files import read_chunks
 from mtrobust.errors import InputError
+from mtrobust.tables.cells import as_labels
+from mtrobust.tables.chunk import fold
+from mtrobust.tables.files import read_chunks
 
 __all__ = ["read_groups"]
 

@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
-from mtrobust.data.chunk import Chunk
-from mtrobust.data.delimited import read_delimited
-from mtrobust.data.json_lines import read_json_lines
 from mtrobust.errors import InputError
+from mtrobust.tables.chunk import Chunk
+from mtrobust.tables.delimited import read_delimited
+from mtrobust.tables.json_lines import read_json_lines
 
 __all__ = ["as_list", "read_chunks"]
 

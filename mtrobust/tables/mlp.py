@@ -14,4 +14,5 @@ class MLP(nn.Sequential):
         sizes = [n_inputs, *[width] * depth]
         hidden = (layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), nn.SiLU()))
         super().__init__(*hidden, nn.Linear(sizes[-1], n_outputs))
-        self.arguments = {"n_inputs": n_inputs, "n_outputs": n_outputs, "width": width, "depth": depth}
+        if type(self) is MLP:  # stored with an export, so that `load` can rebuild it; it could not a subclass
+            self.mlp_arguments = {"n_inputs": n_inputs, "n_outputs": n_outputs, "width": width, "depth": depth}

@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 import pyarrow.compute as pc
 
-from mtrobust.data.cells import as_labels
-from mtrobust.data.chunk import Chunk, fold
+from mtrobust.tables.cells import as_labels
+from mtrobust.tables.chunk import Chunk, fold
 
 __all__ = ["Categories", "Column", "Numbers"]
 

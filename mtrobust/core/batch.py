@@ -7,7 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-__all__ = ["Batch", "map_tensors", "repeat_rows", "tensors_in"]
+from mtrobust.core.grid import ceil_div
+
+__all__ = ["Batch", "map_tensors", "repeat_rows", "slices", "tensors_in"]
 
 
 def map_tensors(function: Callable[[Tensor], Any], nested: Any) -> Any:
@@ -32,6 +34,15 @@ def tensors_in(nested: Any) -> list[Tensor]:
     return found
 
 
+def slices(count: int, size: int) -> list[slice]:
+    """The fewest near-equal runs of at most `size`."""
+    return _runs(count, ceil_div(count, max(size, 1)))
+
+
+def _runs(count: int, parts: int) -> list[slice]:
+    return [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
+
+
 def repeat_rows(tensor: Tensor, times: int) -> Tensor:
     """`repeat_interleave` on the first axis, without its index tensor."""
     return tensor[:, None].expand(-1, times, *tensor.shape[1:]).flatten(0, 1)
@@ -51,8 +62,7 @@ class Batch:
 
     def micro_batches(self, most: int) -> list[slice]:
         """Near-equal runs of rows, none of them empty."""
-        parts = min(most, len(self))
-        return [slice(len(self) * part // parts, len(self) * (part + 1) // parts) for part in range(parts)]
+        return _runs(len(self), min(most, len(self)))
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
         return Batch(*map_tensors(function, (self.x, self.y, self.labelled)))

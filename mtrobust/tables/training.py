@@ -3,12 +3,12 @@
 import torch
 
 from mtrobust.console import say
-from mtrobust.data.encoder import Encoder
-from mtrobust.data.table import Table
-from mtrobust.models.mlp import MLP
+from mtrobust.tables.encoder import Encoder
+from mtrobust.tables.jobs import TableJob
+from mtrobust.tables.mlp import MLP
+from mtrobust.tables.table import Table
 from mtrobust.training.config import TrainConfig
 from mtrobust.training.launch import join_launch
-from mtrobust.training.table_job import TableJob
 from mtrobust.training.trainer import Result, Trainer
 
 __all__ = ["read_tables", "table_trainer", "train_on_tables"]

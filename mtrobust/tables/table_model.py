@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mtrobust.data.encoder import Encoder
-from mtrobust.data.table import Table
-from mtrobust.robust.passes import evaluating, slices
+from mtrobust.core.batch import slices
+from mtrobust.core.modes import evaluating
+from mtrobust.tables.encoder import Encoder
+from mtrobust.tables.table import Table
 
 __all__ = ["TableModel"]
 

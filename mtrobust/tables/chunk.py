@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from mtrobust.data.cells import DecimalMark, as_numbers, decimal_mark, is_text
 from mtrobust.errors import InputError
+from mtrobust.tables.cells import DecimalMark, as_numbers, decimal_mark, is_text
 
 __all__ = ["Chunk", "fold"]
 

@@ -1,6 +1,5 @@
-"""The exported model: one safetensors file, with what is needed to rebuild it in the header."""
+"""Opening an exported model, with its table's preprocessing if it has any."""
 
-from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -9,22 +8,11 @@ import torch
 from torch import nn
 
 from mtrobust.errors import InputError
-from mtrobust.models.mlp import MLP
-from mtrobust.robust.tasks import Task
 from mtrobust.storage import load_tensors
+from mtrobust.tables.mlp import MLP
+from mtrobust.training.export import MODEL_FILE
 
-__all__ = ["MODEL_FILE", "describe_model", "load"]
-
-MODEL_FILE = "model.safetensors"
-
-
-def describe_model(model: nn.Module, tasks: Sequence[Task], description: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        "class": type(model).__name__,
-        "mlp": model.arguments if type(model) is MLP else None,
-        "tasks": [{"name": task.name, "kind": task.kind, "width": task.width} for task in tasks],
-        "description": dict(description),
-    }
+__all__ = ["load"]
 
 
 def load(folder: str | PathLike[str], model: nn.Module | None = None) -> Any:
@@ -53,8 +41,8 @@ def load(folder: str | PathLike[str], model: nn.Module | None = None) -> Any:
     except RuntimeError as error:
         raise InputError(f"{path} does not fit this model: {error}") from None
     if "table" in record["description"]:
-        from mtrobust.data.encoder import Encoder
-        from mtrobust.models.table_model import TableModel
+        from mtrobust.tables.encoder import Encoder
+        from mtrobust.tables.table_model import TableModel
 
         model = TableModel(model, Encoder.from_json(record["description"]["table"]))
     vars(model)["mtrobust_record"] = record

@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 
 from mtrobust.console import print_table, say
-from mtrobust.data.chunk import fold as fold_case
-from mtrobust.data.groups import read_groups
-from mtrobust.data.table import Table
 from mtrobust.errors import InputError
 from mtrobust.evaluation.assessment import assess, mean_error
-from mtrobust.models.export import load
 from mtrobust.storage import FORMAT_VERSION, replacing
+from mtrobust.tables.chunk import fold as fold_case
+from mtrobust.tables.groups import read_groups
+from mtrobust.tables.jobs import TableJob, TuneJob
+from mtrobust.tables.loading import load
+from mtrobust.tables.table import Table
+from mtrobust.tables.training import read_tables, table_trainer
 from mtrobust.training.config import TrainConfig
 from mtrobust.training.launch import join_launch
-from mtrobust.training.table_job import TableJob, TuneJob
-from mtrobust.training.tables import read_tables, table_trainer
 
 __all__ = ["tune_radius"]
 

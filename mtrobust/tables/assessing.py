@@ -1,19 +1,20 @@
 """Assessing a table's model on files, and printing the result."""
 
 import json
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from mtrobust.console import print_table
-from mtrobust.data.groups import read_groups
-from mtrobust.data.table import Table
 from mtrobust.errors import InputError
 from mtrobust.evaluation.assessment import SHIFTS, assess
-from mtrobust.models.export import load
-from mtrobust.models.table_model import TableModel
+from mtrobust.evaluation.metrics import headline
+from mtrobust.tables.groups import read_groups
+from mtrobust.tables.loading import load
+from mtrobust.tables.table import Table
+from mtrobust.tables.table_model import TableModel
 
-__all__ = ["assess_tables", "headline", "load_table_model", "print_assessment"]
+__all__ = ["assess_tables", "load_table_model", "print_assessment"]
 
 _SHOWN = ("rows", "rmse", "mae", "accuracy", "loss")
 
@@ -35,11 +36,6 @@ def assess_tables(
     )
     radii = radii if model.encoder.numbers else ()
     return assess(model.network, model.encoder.tasks, table, radii=radii, groups=groups, stress_rows=stress_rows)
-
-
-def headline(metrics: Container[str]) -> str:
-    """The metric that people know the task by."""
-    return next(name for name in ("rmse", "accuracy", "loss") if name in metrics)
 
 
 def print_assessment(result: Mapping[str, Any], as_json: bool) -> None:

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from mtrobust.data.chunk import Chunk
 from mtrobust.errors import InputError
+from mtrobust.tables.chunk import Chunk
 
 __all__ = ["read_json_lines"]
 

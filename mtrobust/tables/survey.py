@@ -7,10 +7,10 @@ from typing import Literal
 import numpy as np
 import pyarrow.compute as pc
 
-from mtrobust.data.cells import as_labels, guess_kind
-from mtrobust.data.chunk import Chunk, fold
-from mtrobust.data.columns import Categories, Column, Numbers
 from mtrobust.errors import InputError
+from mtrobust.tables.cells import as_labels, guess_kind
+from mtrobust.tables.chunk import Chunk, fold
+from mtrobust.tables.columns import Categories, Column, Numbers
 
 __all__ = ["LetterCase", "Survey", "Unusable"]
 

@@ -8,10 +8,10 @@ from sklearn.datasets import load_digits
 from torch.utils.data import TensorDataset
 
 from mtrobust.console import print_table, say
+from mtrobust.core.tasks import Task
 from mtrobust.evaluation.assessment import assess
-from mtrobust.models.export import load
-from mtrobust.models.mlp import MLP
-from mtrobust.robust.tasks import Task
+from mtrobust.tables.loading import load
+from mtrobust.tables.mlp import MLP
 from mtrobust.training.config import TrainConfig
 from mtrobust.training.launch import join_launch
 from mtrobust.training.trainer import Trainer

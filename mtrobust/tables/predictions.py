@@ -8,7 +8,7 @@ from typing import TextIO
 
 import numpy as np
 
-from mtrobust.evaluation.tables import load_table_model
+from mtrobust.tables.assessing import load_table_model
 
 __all__ = ["write_predictions"]
 

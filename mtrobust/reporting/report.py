@@ -1,6 +1,6 @@
 """One self-contained HTML page that compares runs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -9,9 +9,9 @@ from typing import Any
 import jinja2
 
 from mtrobust.errors import InputError
-from mtrobust.evaluation.plots import Line, colour, plot
-from mtrobust.evaluation.tables import assess_tables, headline
+from mtrobust.evaluation.metrics import headline
 from mtrobust.records import read_record, read_rows, read_run
+from mtrobust.reporting.plots import Line, colour, plot
 from mtrobust.storage import replacing
 
 __all__ = ["write_report"]
@@ -47,13 +47,17 @@ class Run:
         return self.evaluation.get("tasks", {}).get(task, {}).get(name, last)
 
 
-def write_report(folders: Sequence[Path], output: Path, data: Sequence[str], radii: Sequence[float]) -> None:
+def write_report(
+    folders: Sequence[Path], output: Path, data: Sequence[str], assess: Callable[[Path], dict[str, Any]]
+) -> None:
+    """With `data`, `assess` evaluates a run on those tables, in place of the evaluation that the run stored."""
     if not 1 <= len(folders) <= MAX_RUNS:
         raise InputError(f"a report compares 1 to {MAX_RUNS} runs, found {len(folders)}")
     if output.exists() and (output.is_dir() or _MARK not in output.read_bytes()[:500]):
         raise InputError(f"{output} exists and is not a report; choose another --output")
+    evaluate = assess if data else _stored_evaluation
     runs = [
-        Run(i, folder, read_run(folder)["identity"], read_rows(folder), _evaluation(folder, data, radii))
+        Run(i, folder, read_run(folder)["identity"], read_rows(folder), evaluate(folder))
         for i, folder in enumerate(folders)
     ]
     metrics = {
@@ -65,15 +69,13 @@ def write_report(folders: Sequence[Path], output: Path, data: Sequence[str], rad
         for task in run.identity["task names"]
     }
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    template = environment.from_string(files("mtrobust.evaluation").joinpath("report.html").read_text(encoding="utf-8"))
+    template = environment.from_string(files("mtrobust.reporting").joinpath("report.html").read_text(encoding="utf-8"))
     figures = {task: list(_figures(runs, task, metric)) for task, metric in metrics.items()}
     with replacing(output) as scratch:
         scratch.write_text(template.render(runs=runs, metrics=metrics, figures=figures, data=data), encoding="utf-8")
 
 
-def _evaluation(folder: Path, data: Sequence[str], radii: Sequence[float]) -> dict[str, Any]:
-    if data:
-        return assess_tables(folder, data, None, radii)
+def _stored_evaluation(folder: Path) -> dict[str, Any]:
     return read_record(folder / "evaluation.json") if (folder / "evaluation.json").exists() else {}
 
 

@@ -1,0 +1,1 @@
+"""What every other part builds on: tasks, criteria, batches, the grid of ranks and model modes."""
