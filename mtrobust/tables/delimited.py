@@ -1,7 +1,10 @@
 """CSV and TSV as people save them. Arrow parses; the column names that we look for tell where the header is."""
 
+import atexit
 import csv
 import io
+import time
+import weakref
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -20,6 +23,15 @@ _BLOCK_BYTES = 2**22  # also the longest row
 _HEADER_LINES = 100
 _TOTALS = ("total", "totals", "grand total", "sum")
 _DELIMITERS = ",;\t|"
+_HELD_BY_ARROW: weakref.WeakSet[object] = weakref.WeakSet()
+
+
+@atexit.register
+def _wait_for_arrow() -> None:
+    """One of Arrow's threads lets go of a reader's callback. If Python is already shutting down, that aborts it."""
+    deadline = time.monotonic() + 1
+    while _HELD_BY_ARROW and time.monotonic() < deadline:
+        time.sleep(0.001)
 
 
 def read_delimited(path: Path, wanted: Collection[str]) -> Iterator[Chunk]:
@@ -32,6 +44,7 @@ def read_delimited(path: Path, wanted: Collection[str]) -> Iterator[Chunk]:
         blank_rows.append(row.number) if is_blank else malformed.append(row)
         return "skip" if is_blank else "error"
 
+    _HELD_BY_ARROW.add(on_invalid)
     try:
         reader = pyarrow.csv.open_csv(
             path,
