@@ -10,8 +10,10 @@ from mtrobust.errors import InputError
 
 __all__ = ["UW"]
 
-# A loss of 0 drives s down for ever. At this floor (σ² ≈ 1e-13) Adam can still square the gradients in float32.
+# A vanishing loss drives s down for ever. At this floor (σ² ≈ 1e-13) Adam can still square the gradients in float32.
 LOG_VAR_FLOOR = -30.0
+# The most that L / σ² counts for in the gradient of s. Adam would remember a far larger one for 10,000s of steps.
+_MOST_SURPRISE = 100.0
 
 
 class UW(FullPrecision, Stateful):
@@ -19,6 +21,8 @@ class UW(FullPrecision, Stateful):
 
     From Kendall, Gal and Cipolla, "Multi-Task Learning Using Uncertainty to Weigh Losses for Scene Geometry and
     Semantics", CVPR 2018. The optimum is σ² = L, so the total may be negative and says nothing about model quality.
+
+    A loss of exactly 0, which `RobustLoss` gives for a task with no label, adds nothing and gives its s no gradient.
 
     Args:
         shape: The shape of the losses, an int or a sequence of ints.
@@ -48,9 +52,16 @@ class UW(FullPrecision, Stateful):
     def forward(self, losses: Tensor) -> Tensor:
         if losses.shape != self.log_var.shape:
             raise InputError(f"expected losses of shape {tuple(self.log_var.shape)}, found {tuple(losses.shape)}")
-        floored = self.log_var.clamp(min=LOG_VAR_FLOOR)
-        # 2·floored − s is s above the floor, and below it pushes s back, where a bare clamp would leave it stuck.
-        return 0.5 * (torch.exp(-floored) * at_least_float32(losses) + (2 * floored - self.log_var)).sum()
+        losses, log_var = at_least_float32(losses), self.log_var
+        offsets = torch.where(losses == 0, 0, log_var.detach().clamp(min=LOG_VAR_FLOOR) / 2)
+        (gradient,) = self.gradients(losses)
+        return (self.weights * losses + offsets + gradient * (log_var - log_var.detach())).sum()
+
+    def gradients(self, losses: Tensor) -> list[Tensor]:
+        """Of the total, for each parameter: ½ (1 − L / σ²). Below the floor it pushes s back."""
+        surprise = (2 * self.weights * losses.detach()).clamp(max=_MOST_SURPRISE)
+        gradient = torch.where(self.log_var.detach() < LOG_VAR_FLOOR, -0.5, (1 - surprise) / 2)
+        return [torch.where(losses == 0, 0, gradient)]
 
     @property
     def weights(self) -> Tensor:

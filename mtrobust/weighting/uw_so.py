@@ -27,7 +27,9 @@ class UWSO(nn.Module):
 
     def forward(self, losses: Tensor) -> Tensor:
         losses = at_least_float32(losses).flatten()
-        return (torch.softmax(1 / (self.temperature * losses.detach()).clamp(min=1e-30), 0) * losses).sum()
+        scores = 1 / (self.temperature * losses.detach()).clamp(min=1e-30)
+        # A loss of exactly 0 is a task with no label, which must not take all the weight.
+        return (torch.softmax(torch.where(losses == 0, -1e30, scores), 0) * losses).sum()
 
     def extra_repr(self) -> str:
         return f"temperature={self.temperature}"
