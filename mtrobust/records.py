@@ -8,7 +8,7 @@ from typing import Any
 from mtrobust.errors import InputError
 from mtrobust.storage import require_known_format
 
-__all__ = ["read_record", "read_rows", "read_run"]
+__all__ = ["read_evaluation", "read_rows", "read_run"]
 
 
 def read_record(path: Path) -> dict[str, Any]:
@@ -22,6 +22,12 @@ def read_record(path: Path) -> dict[str, Any]:
 
 def read_run(folder: Path) -> dict[str, Any]:
     return read_record(folder / "run.json")
+
+
+def read_evaluation(folder: Path) -> dict[str, Any]:
+    """The final stress test, which a run with no validation data lacks."""
+    path = folder / "evaluation.json"
+    return read_record(path) if path.exists() else {}
 
 
 def read_rows(folder: Path) -> list[dict[str, Any]]:

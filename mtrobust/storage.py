@@ -17,7 +17,7 @@ from mtrobust.errors import InputError, TrainingError
 
 __all__ = ["FORMAT_VERSION", "DamagedFile", "load_tensors", "replacing", "require_known_format", "save_tensors"]
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class DamagedFile(InputError):
@@ -69,8 +69,8 @@ def load_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 
 def require_known_format(record: Mapping[str, Any], path: Path) -> None:
-    if (found := record.get("format_version")) != FORMAT_VERSION:
-        raise InputError(f"{path} has format version {found}, and this mtrobust reads {FORMAT_VERSION}; upgrade it")
+    if (found := record.get("format_version")) not in range(1, FORMAT_VERSION + 1):
+        raise InputError(f"{path} has format version {found}, and this mtrobust reads up to {FORMAT_VERSION}; upgrade")
 
 
 def _checksum(tensors: Mapping[str, Tensor], text: str) -> str:

@@ -16,7 +16,7 @@ from torch.utils.data import TensorDataset
 from mtrobust import Task, TrainConfig, Trainer
 from mtrobust.cli import run_recipe
 
-TRAINING = TrainConfig(output=Path("runs/dense"), rho=0.5, n_samples=4, batch_size=32, stress_radii=(0.25, 0.5, 1))
+TRAINING = TrainConfig(output=Path("runs/dense"), rho=0.5, batch_size=32, stress_radii=(0.25, 0.5, 1))
 BACKGROUND, OFFSET_UNIT = 10, 7.0
 TASKS = [Task.classification("segmentation", 11), Task.regression("offset", 2, unit=OFFSET_UNIT)]
 

@@ -18,7 +18,7 @@ from mtrobust import Task, TrainConfig, Trainer
 from mtrobust.cli import run_recipe
 
 TRAINING = TrainConfig(
-    output=Path("runs/images"), rho=0.5, n_samples=4, batch_size=64, learning_rate=1e-3, stress_radii=(0.25, 0.5, 1)
+    output=Path("runs/images"), rho=0.5, batch_size=64, learning_rate=1e-3, stress_radii=(0.25, 0.5, 1)
 )
 GAP_MEAN, GAP_STD = 11.5, 2.0  # pixels, from how fashion.compose places the items
 TASKS = [

@@ -18,9 +18,7 @@ from torch import nn
 from mtrobust import Task, TrainConfig, Trainer
 from mtrobust.cli import run_recipe
 
-TRAINING = TrainConfig(
-    output=Path("runs/text"), n_samples=2, steps=750, batch_size=32, learning_rate=1e-4, eval_every=250
-)
+TRAINING = TrainConfig(output=Path("runs/text"), steps=750, batch_size=32, learning_rate=1e-4, eval_every=250)
 RATINGS, RATING_MEAN, RATING_STD = {"valence": "V", "arousal": "A", "dominance": "D"}, 3.0, 0.3
 TOKENS = 48
 

@@ -6,8 +6,8 @@ from scipy.optimize import minimize_scalar
 from scipy.special import logsumexp
 
 
-def defaults(rho, d):
-    """ε and ω."""
+def wide_noise(rho, d):
+    """An ε that is large enough for the entropy to matter, and the default ω."""
     return 0.1 * rho / d, rho / d**0.5
 
 
@@ -17,7 +17,7 @@ def narrowed_variance(lam, epsilon, omega):
 
 def squared_closed_form(residuals, lam, rho, d, epsilon=None, omega=None):
     """For (w·x − y)² with ‖w‖ = 1."""
-    epsilon, omega = (epsilon, omega) if epsilon else defaults(rho, d)
+    epsilon, omega = (epsilon, omega) if epsilon else wide_noise(rho, d)
     tau2 = narrowed_variance(lam, epsilon, omega)
     q = 1 - 2 * tau2 / epsilon
     if q <= 0:
@@ -29,7 +29,7 @@ def squared_closed_form(residuals, lam, rho, d, epsilon=None, omega=None):
 
 def ridge_quadrature(loss, margins, lam, rho, d):
     """For loss(w·x) with ‖w‖ = 1: every direction but w integrates in closed form."""
-    epsilon, omega = defaults(rho, d)
+    epsilon, omega = wide_noise(rho, d)
     tau2 = narrowed_variance(lam, epsilon, omega)
     moves, width = np.linspace(-8 * rho, 8 * rho, 8001, retstep=True)
     log_density = -(moves**2) / (2 * tau2) - np.log(2 * np.pi * tau2) / 2

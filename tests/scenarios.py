@@ -69,6 +69,7 @@ OBJECTS = {
     "half-sphere": lambda: {"cost": HalfSphereCost()},
     "distribution": lambda: {"sampler": torch.distributions.Laplace(0.0, 0.05)},
     "confined": lambda: {"cost": NormCost(weights=[1, 2, 3, 4, 5]), "fixed": [True] + [False] * 4, "bounds": (-1, 1)},
+    "bounded": lambda: {"bounds": (-1, 1)},
     "inner": lambda: {"perturb": "body.0"},
     "geometric mean": lambda: torchjd_scalarizer("GeometricMean"),
     "random": lambda: torchjd_scalarizer("Random"),
@@ -82,20 +83,23 @@ def build(output, dtype="float64", noisy=False, objects=None, loss="squared", **
     defaults = {
         "steps": 20,
         "batch_size": 11,
-        "n_samples": 7,
+        "n_starts": 3,
+        "n_samples": 3,
         "rho": 0.3,
         "wandb": False,
         "quiet": True,
         "stress_batches": 0,
+        "audit_batches": 0,
     }
     tasks = [Task.regression(task.name, loss=loss) if task.kind == "regression" else task for task in TASKS]
     return Trainer(model, tasks, TrainConfig(output=output, **defaults | settings), **OBJECTS[objects]())
 
 
-def run_scenario(output, poisoned=False, **settings):
+def run_scenario(output, poisoned=False, counts_calls=True, **settings):
     trainer = build(output, **settings)
     calls = []
-    trainer.model.register_forward_pre_hook(lambda _, inputs: calls.append(len(inputs[0])))
+    if counts_calls:
+        trainer.model.register_forward_pre_hook(lambda _, inputs: calls.append(len(inputs[0])))
     train = data(45, 0, poisoned)
     if settings.get("objects") == "half-sphere":
         train.tensors[0].copy_(nn.functional.normalize(train.tensors[0]))

@@ -45,7 +45,7 @@ def test_the_readmes_loop_trains():
     scope = {}
     exec(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1], scope)
     assert scope["uw"].log_var.all()
-    assert scope["robust"].readings.budget_used.tolist() == pytest.approx([1, 1, 1], abs=0.1)
+    assert scope["robust"].readings.budget_used.tolist() == pytest.approx([1, 1, 1], abs=0.05)
 
 
 def test_users_text_stays_text(tmp_path, capsys):
@@ -101,7 +101,8 @@ def test_dashboard_spec_has_every_tasks_panels(trained, capsys):
     cli("dashboard", trained, "--spec")
     sections = json.loads(capsys.readouterr().out)["section"]["panelBankConfig"]["sections"]
     for task, section in zip(["yield", "grade"], sections, strict=False):
-        keys = [["sigma2"], ["robust_loss", "loss"], ["lambda"], ["budget_used"], ["ess"]]
+        keys = [["sigma2"], ["robust_loss", "loss"], ["val_robust_loss", "val_loss"], ["lambda"], ["budget_used"]]
+        keys += [["ess"], ["search_quality"]]
         assert [panel["config"]["metrics"] for panel in section["panels"]] == [
             [f"{k}/{task}" for k in ks] for ks in keys
         ]

@@ -23,9 +23,14 @@ def assert_near(found, exact, plain, share=0.05):
     )
 
 
+def epsilon_for(d):
+    return reference_scale(RHO, d, 2)[0]
+
+
 def estimate(loss, lam, n_samples=64, **options):
     """Of loss(w·δ + margin), with each margin drawn several times over."""
-    robust = RobustLoss(lambda output, y: loss(output + y), 1, RHO, n_samples=n_samples, lam=lam, **options)
+    options |= {"n_samples": n_samples, "lam": lam, "epsilon": epsilon_for(2)}
+    robust = RobustLoss(lambda output, y: loss(output + y), 1, RHO, **options)
     return robust(
         lambda x: x @ WEIGHTS.float()[:, None], torch.zeros(128, 2), MARGINS.float().repeat(8)[:, None]
     ).item()
@@ -36,7 +41,7 @@ def estimate(loss, lam, n_samples=64, **options):
     [(1, 1), (2, 1), (3, 1), (INF, 1), (1.5, 1.5), (1, 2), (3, 2), (10, 2), (INF, 2), (2, 3), (3, 3), (INF, 4)],
 )
 def test_norm_costs_in_the_plane(k, p):
-    moves = plane(RHO, reach=12 if p == 1 else 6, count=201)
+    moves = plane(RHO, reach=36, count=601) if p == 1 else plane(RHO, reach=6, count=201)
     for name in ("logistic", "squared" if p >= 2 else "huber"):
         loss, costs = LOSSES[name], torch.linalg.vector_norm(moves, k, dim=1) ** p
         lam, exact = minimise(plane_quadrature(loss(MARGINS[:, None] + moves @ WEIGHTS), costs, p, RHO), 0.1, 100)
@@ -50,7 +55,9 @@ def test_norm_costs_in_the_plane(k, p):
 def test_separable_costs_in_fifty_dimensions(p, even):
     weights = torch.ones(50) / 7 if even else F.normalize(torch.randn(50), dim=0)
     lam, exact = minimise(separable_linear(weights.double(), p, RHO), weights.abs().max().item() if p == 1 else 0.01)
-    robust = RobustLoss(lambda output, _: output, 1, RHO, NormCost(p, p), n_samples=64, lam=lam)
+    robust = RobustLoss(
+        lambda output, _: output, 1, RHO, NormCost(p, p), n_samples=64, epsilon=epsilon_for(50), lam=lam
+    )
     assert_near(robust(lambda x: x @ weights[:, None], torch.zeros(32, 50)).item(), exact, 0)
 
 
@@ -84,7 +91,9 @@ def test_moving_a_regression_target(spec, normalized):
     table = LOSSES[name](MARGINS[:, None] + 0.8 * moves[:, 0] - moves[:, 1])
     lam, exact = minimise(plane_quadrature(table, costs, cost.power, RHO), 0.1, 1e3)
     for given in (lam, None):
-        robust = RobustLoss([Task.regression("y", loss=name)], rho=RHO, cost=cost, n_samples=64, lam=given)
+        robust = RobustLoss(
+            [Task.regression("y", loss=name)], rho=RHO, cost=cost, n_samples=64, epsilon=epsilon_for(2), lam=given
+        )
         found = robust(lambda x: 0.8 * x, torch.zeros(128, 1), -MARGINS.float().repeat(8)).item()
         assert_near(found, exact, LOSSES[name](MARGINS).mean().item())
 
@@ -109,7 +118,13 @@ def test_changing_a_class_label(kappa, p):
     # The offsets ride in fixed features.
     x, fixed = F.pad(offsets, (1, 0)).repeat(8, 1), [False, True, True, True]
     robust = RobustLoss(
-        [Task.classification("c", 3)], rho=RHO, cost=NormCost(2, p, kappa), n_samples=64, lam=lam, fixed=fixed
+        [Task.classification("c", 3)],
+        rho=RHO,
+        cost=NormCost(2, p, kappa),
+        n_samples=64,
+        epsilon=epsilon_for(1),
+        lam=lam,
+        fixed=fixed,
     )
     found = robust(lambda x: x[:, 1:] + x[:, :1] * slopes, x, labels.repeat(8)).item()
     assert_near(found, exact, F.cross_entropy(offsets, labels).item())
@@ -145,5 +160,7 @@ def test_the_half_sphere_against_quadrature_on_a_circle():
     lam, exact = minimise(lambda lam: lam * 0.1 + epsilon * (scaled - lam * costs / epsilon).logsumexp(1).mean().item())
     x = torch.stack([angles.cos(), angles.sin()], dim=1).repeat(8, 1)
     for given in (lam, None):
-        robust = RobustLoss(lambda output, _: 1 + output, 1, 0.1, HalfSphereCost(), n_samples=64, lam=given)
+        robust = RobustLoss(
+            lambda output, _: 1 + output, 1, 0.1, HalfSphereCost(), n_samples=64, epsilon=epsilon, lam=given
+        )
         assert_near(robust(lambda x: x[:, :1], x).item(), exact, 1 + x[:, 0].mean().item())

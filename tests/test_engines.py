@@ -15,12 +15,22 @@ ENGINES = {
     "zero2": ("DeepSpeedEngine", 2),
     "zero3": ("DeepSpeedEngine", 3),
 }
-BASE = {"dtype": "float32", "gradient": "exact", "steps": 12, "accumulation": 2}
-PROBLEMS = {"robust": BASE, "plain": BASE | {"rho": 0}, "poisoned": BASE | {"poisoned": True}}
+BASE = {"dtype": "float32", "gradient": "exact", "epsilon": 0.006, "steps": 12, "accumulation": 2}
+PROBLEMS = {
+    "robust": BASE,
+    "audited": BASE | {"audit_batches": 1},
+    "plain": BASE | {"rho": 0},
+    "poisoned": BASE | {"poisoned": True},
+}
 LAYOUTS = {
     "robust rows": {"sample_parallel": 1},
     "robust samples": {"sample_parallel": 2},
-    "robust ungathered": {"sample_parallel": 2, "gather_once": False, "stress_batches": 1, "stress_radii": []},
+    "audited ungathered": {
+        "sample_parallel": 2,
+        "gather_once": False,
+        "stress_batches": 1,
+        "stress_radii": [],
+    },
     "plain rows": {},
     "poisoned rows": {},
 }

@@ -9,8 +9,9 @@ from mtrobust.training.launch import pick_sample_parallel
 
 # What is computed, and then how.
 PROBLEMS = {
-    "resampled": {},
-    "exact": {"gradient": "exact", "dtype": "float32"},
+    "resampled": {"n_starts": 4},
+    "defaults": {"dtype": "float32", "n_starts": 1, "n_samples": None, "audit_batches": 1, "eval_every": 20},
+    "exact": {"gradient": "exact", "dtype": "float32", "epsilon": 0.006},
     "plain": {"rho": 0, "dtype": "float32"},
     "poisoned": {"poisoned": True},
 }
@@ -47,7 +48,7 @@ def test_every_grid_gives_the_one_process_result(ranks, one_process, tmp_path):
             assert torch.equal(other["lam"], first["lam"])
             assert other["calls"] == first["calls"]
     assert one_process["poisoned"]["metrics"]["skipped_steps"] == 4
-    # Each rank scores only its own samples.
+    # Each rank scores only its own starts.
     points = sum(outcomes[f"resampled-{ranks}-1"][0]["calls"])
     assert points <= 1.45 / ranks * sum(one_process["resampled"]["calls"])
 
@@ -65,7 +66,8 @@ VARIANTS = {
     **{name: {"objects": name} for name in ("elastic", "distribution", "confined", "inner")},
     "half-sphere": {"objects": "half-sphere", "rho": 0.9},
     "by task": {"rho": [0.3, 0.1, 0], "cost": ["t-NC-2-2", "t-NLC-inf-1", "t-NC-2-2"], "gradient": "exact"},
-    "shared": {"adversary": "shared"},
+    "shared": {"adversary": "shared", "audit_batches": 1},
+    "ball": {"cost": ["t-NC-2-inf", "t-NC-inf-inf", "t-NC-2-2"], "audit_batches": 1},
     "uw-so": {"weighting": "uw-so"},
     "fixed": {"weighting": "fixed", "task_weights": [1, 2, 0.5]},
     **{name: {"objects": name} for name in ("geometric mean", "random", "imtl")},

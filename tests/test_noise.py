@@ -33,16 +33,17 @@ def test_a_sample_is_the_same_however_it_is_asked_for(start, count, size):
     assert torch.equal(noise(rows=3).normal(torch.arange(start, start + count).expand(3, -1), size), expected)
 
 
-@given(st.integers(1, 9), st.floats(0.1, 1e4))
-def test_merged_parts_equal_the_whole(cut, scale):
-    scores, gumbel, quantity = torch.randn(3, 4, 2, 10, dtype=torch.float64)
-    scores = scores * scale
+@given(st.integers(1, 9), st.floats(1e-4, 10))
+def test_merged_parts_equal_the_whole(cut, temperature):
+    scores, gumbel, quantity = torch.randn(3, 4, 10, dtype=torch.float64)
+    epsilon = temperature * torch.tensor([1, 2, 3, 4], dtype=torch.float64)
+    keys, numbers = scores + epsilon[:, None] * gumbel, torch.arange(10).expand(4, -1)
+    samples = LogSumExp(scores, quantity[..., None], quantity, torch.ones_like(scores), keys, numbers)
     first, second = (
-        LogSumExp.of(scores[..., part], quantity[:, :, None, part], gumbel[..., part], part.start)
-        for part in (slice(0, cut), slice(cut, 10))
+        LogSumExp(*(field[:, part] for field in samples)).merged(epsilon) for part in (slice(cut), slice(cut, 10))
     )
-    merged, weights = first.including(second), scores.softmax(-1)
-    torch.testing.assert_close(merged.value, scores.logsumexp(-1))
-    torch.testing.assert_close(merged.means[..., 0], (weights * quantity).sum(-1))
-    torch.testing.assert_close(merged.concentration, weights.square().sum(-1))
-    assert torch.equal(merged.choice, (scores + gumbel).argmax(-1))
+    merged, scaled = first.including(second, epsilon), scores / epsilon[:, None]
+    torch.testing.assert_close(merged.value, epsilon * scaled.logsumexp(-1))
+    torch.testing.assert_close(merged.means[..., 0], (scaled.softmax(-1) * quantity).sum(-1))
+    torch.testing.assert_close(merged.concentration, scaled.softmax(-1).square().sum(-1))
+    assert torch.equal(merged.choice, (scaled + gumbel).argmax(-1))

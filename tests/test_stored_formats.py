@@ -5,32 +5,56 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from records import cli, metric_rows
 
 import mtrobust
 from mtrobust import storage
 
-V1 = Path(__file__).parent / "formats" / "v1"
-ARGUMENTS = json.loads((V1 / "arguments.json").read_text())
-EXPECTED = json.loads((V1 / "predictions.json").read_text())
+FORMATS = Path(__file__).parent / "formats"
+TABLE = FORMATS / "v1" / "plant.csv"
+ARGUMENTS = json.loads((FORMATS / "v1" / "arguments.json").read_text())
+VERSIONS = [f"v{number}" for number in range(1, storage.FORMAT_VERSION + 1)]
 
 
-def assert_predicts_as_recorded(folder):
-    predicted = mtrobust.load(folder).predict(V1 / "plant.csv")
-    assert predicted["yield"].tolist() == pytest.approx(EXPECTED["yield"], rel=1e-5)
-    assert predicted["grade"].tolist() == EXPECTED["grade"]
+def assert_predicts_as_recorded(folder, version, tolerance=1e-5):
+    expected = json.loads((FORMATS / version / "predictions.json").read_text())
+    predicted = mtrobust.load(folder).predict(TABLE)
+    assert predicted["yield"].tolist() == pytest.approx(expected["yield"], rel=tolerance)
+    assert predicted["grade"].tolist() == expected["grade"]
 
 
-def test_an_exported_model_opens():
-    assert_predicts_as_recorded(V1 / "exported")
+@pytest.mark.parametrize("version", VERSIONS)
+def test_an_exported_model_opens(version):
+    assert_predicts_as_recorded(FORMATS / version / "exported", version)
 
 
-def test_a_checkpoint_resumes_to_the_recorded_model(tmp_path, capsys):
-    shutil.copytree(V1 / "stopped", tmp_path / "run")
-    cli("train", "--data", V1 / "plant.csv", *ARGUMENTS, "--output", tmp_path / "run")
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_checkpoint_resumes_to_the_recorded_model(tmp_path, capsys, version):
+    shutil.copytree(FORMATS / version / "stopped", tmp_path / "run")
+    cli("train", "--data", TABLE, *ARGUMENTS, "--output", tmp_path / "run")
     assert "resuming from step 18" in capsys.readouterr().err
     assert [row["step"] for row in metric_rows(tmp_path / "run")] == [10, 20]
-    assert_predicts_as_recorded(tmp_path / "run")
+    assert_predicts_as_recorded(tmp_path / "run", version)
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_all_that_a_checkpoint_stored_is_restored(tmp_path, monkeypatch, version):
+    shutil.copytree(FORMATS / version / "stopped", tmp_path / "run")
+    (path,) = (tmp_path / "run" / "checkpoints").iterdir()
+    stored, _ = storage.load_tensors(path)
+    monkeypatch.setattr(mtrobust.Trainer, "_train", lambda trainer, _: trainer._save())
+    cli("train", "--data", TABLE, *ARGUMENTS, "--output", tmp_path / "run")
+    saved_again, record = storage.load_tensors(path)
+    assert record["format_version"] == storage.FORMAT_VERSION
+    torch.testing.assert_close({name: saved_again[name] for name in stored}, stored, rtol=0, atol=0)
+
+
+def test_a_robust_losss_state_of_format_1_loads():
+    stored, _ = storage.load_tensors(next((FORMATS / "v1" / "stopped" / "checkpoints").iterdir()))
+    prefix, robust = "replicated/robust.", mtrobust.RobustLoss(lambda output, _: output, 2)
+    robust.load_state_dict({name.removeprefix(prefix): value for name, value in stored.items() if prefix in name})
+    assert torch.equal(robust.lam, stored[f"{prefix}multiplier.lam"])
 
 
 def test_a_newer_format_is_refused_by_its_number(tmp_path):

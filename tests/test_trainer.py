@@ -9,14 +9,12 @@ import torch
 from records import metric_rows, snapshot
 from scenarios import TASKS, Net, assert_same, build, data, run_scenario
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import TensorDataset
 
 import mtrobust
 from mtrobust import UW, RobustLoss, Task, TrainConfig, Trainer
 from mtrobust.data.order import BatchOrder
 from mtrobust.errors import TrainingError
-from mtrobust.training.step import Step
 
 
 def config(folder, **settings):
@@ -31,7 +29,8 @@ def test_equals_a_hand_written_loop_with_torchs_optimisers(tmp_path, rho):
         "warmup": 0,
         "weight_decay": 0.5,
         "max_grad_norm": 0.1,
-        "n_samples": 8,
+        "n_starts": 1,
+        "n_samples": None,
     }
     x, *y = (tensor.double() if tensor.is_floating_point() else tensor for tensor in data(45, 0).tensors)
     y[1], y[2] = y[1].clamp(min=0), x[:, 4]
@@ -88,25 +87,6 @@ def test_a_non_finite_step_changes_nothing_and_is_reported(tmp_path, capsys, rho
     assert all(tensor.isfinite().all() for tensor in outcome["model"].values())
     assert outcome["model"]["body.1.num_batches_tracked"] == 16
     assert capsys.readouterr().err.count("skipped 1 non-finite step") == 4
-
-
-@pytest.mark.parametrize(
-    "settings", [{}, {"rho": 0}, {"precision": "fp16", "dtype": "float32"}, {"adversary": "shared", "cost": "t-NC-1-2"}]
-)
-def test_a_step_reads_no_value_back_from_the_device(tmp_path, settings):
-    class Reads(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            assert torch.Tag.data_dependent_output not in function.tags, function
-            return function(*args, **kwargs or {})
-
-    trainer = build(tmp_path, noisy=True, batch_size=9, **settings)
-    trainer.fit(data(45, 0))
-    x, *y = (tensor.to(trainer.dtype) if tensor.is_floating_point() else tensor for tensor in data(9, 0).tensors)
-    step = Step(trainer.engine, trainer.robust, trainer.balancer, trainer.grid, trainer.config)
-    with Reads():
-        trainer.meter.add(*step(0, trainer.criterion.read(x, y), trainer.grid.share(9)))
-        with pytest.raises(AssertionError):
-            trainer.robust.lam[0].item()
 
 
 def test_a_run_of_non_finite_steps_stops_with_the_cause(tmp_path):

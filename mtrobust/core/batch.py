@@ -1,51 +1,27 @@
-"""Rows of inputs, targets and label masks that are sliced, repeated and sent together."""
+"""Rows of inputs, targets and label masks, and other nested tensors, that are sliced and joined together."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
-from mtrobust.core.grid import ceil_div
+__all__ = [
+    "Batch",
+    "ceil_div",
+    "concatenate",
+    "even_slices",
+    "map_tensors",
+    "refill",
+    "repeat_rows",
+    "slices",
+    "take",
+    "tensors_in",
+]
 
-__all__ = ["Batch", "map_tensors", "repeat_rows", "slices", "tensors_in"]
-
-
-def map_tensors(function: Callable[[Tensor], Any], nested: Any) -> Any:
-    """Apply `function` to each tensor in nested lists, tuples and dicts."""
-    if isinstance(nested, Tensor):
-        return function(nested)
-    if isinstance(nested, Mapping):
-        # A copy keeps the type, such as a Hugging Face output with its attributes.
-        mapped = copy.copy(nested) if isinstance(nested, dict) else {}
-        for key, value in nested.items():
-            mapped[key] = map_tensors(function, value)
-        return mapped
-    if isinstance(nested, list | tuple):
-        items = [map_tensors(function, item) for item in nested]
-        return getattr(nested, "_make", type(nested))(items)  # a named tuple is built by `_make`
-    return nested
-
-
-def tensors_in(nested: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_tensors(found.append, nested)
-    return found
-
-
-def slices(count: int, size: int) -> list[slice]:
-    """The fewest near-equal runs of at most `size`."""
-    return _runs(count, ceil_div(count, max(size, 1)))
-
-
-def _runs(count: int, parts: int) -> list[slice]:
-    return [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
-
-
-def repeat_rows(tensor: Tensor, times: int) -> Tensor:
-    """`repeat_interleave` on the first axis, without its index tensor."""
-    return tensor[:, None].expand(-1, times, *tensor.shape[1:]).flatten(0, 1)
+Nested = TypeVar("Nested")
 
 
 @dataclass(frozen=True)
@@ -57,19 +33,82 @@ class Batch:
     def __len__(self) -> int:
         return len(self.labelled)
 
-    def __getitem__(self, rows: slice) -> "Batch":
-        return self.map(lambda tensor: tensor[rows])
+    def __getitem__(self, rows: slice | Tensor) -> "Batch":
+        return take(self, rows)
 
     def micro_batches(self, most: int) -> list[slice]:
         """Near-equal runs of rows, none of them empty."""
-        return _runs(len(self), min(most, len(self)))
+        return even_slices(len(self), min(most, len(self)))
 
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
-        return Batch(*map_tensors(function, (self.x, self.y, self.labelled)))
+    def to(self, device: torch.device) -> "Batch":
+        return map_tensors(lambda tensor: tensor.to(device, non_blocking=True), self)
 
-    def tensors(self) -> list[Tensor]:
-        return tensors_in((self.x, self.y, self.labelled))
 
-    def refilled(self, tensors: Iterator[Tensor]) -> "Batch":
-        """The same structure around the next of `tensors`, in the order of `tensors()`."""
-        return self.map(lambda _: next(tensors))
+def map_tensors(function: Callable[[Tensor], Any], nested: Any) -> Any:
+    """Apply `function` to each tensor in nested lists, tuples, dicts and batches."""
+    if isinstance(nested, Tensor):
+        return function(nested)
+    if isinstance(nested, (list, tuple)):
+        items = [map_tensors(function, item) for item in nested]
+        return type(nested)(*items) if hasattr(nested, "_fields") else type(nested)(items)
+    if type(nested) is Batch:
+        return Batch(map_tensors(function, nested.x), map_tensors(function, nested.y), function(nested.labelled))
+    if isinstance(nested, Mapping):
+        # A copy keeps the type, such as a Hugging Face output with its attributes.
+        mapped = copy.copy(nested) if isinstance(nested, dict) and type(nested) is not dict else {}
+        for key, value in nested.items():
+            mapped[key] = map_tensors(function, value)
+        return mapped
+    return nested
+
+
+def tensors_in(nested: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(note, nested)
+    return found
+
+
+def refill(nested: Nested, tensors: Sequence[Tensor]) -> Nested:
+    """The same structure around other `tensors`, given in the order of `tensors_in`."""
+    remaining = list(tensors)
+    return map_tensors(lambda _: remaining.pop(0), nested)
+
+
+def take(nested: Nested, rows: slice | Tensor) -> Nested:
+    """Some rows of every tensor."""
+    if isinstance(rows, slice):
+        return map_tensors(lambda tensor: tensor[rows], nested)
+    return map_tensors(lambda tensor: tensor.index_select(0, rows), nested)
+
+
+def concatenate(parts: Sequence[Nested], dim: int = 0) -> Nested:
+    """Join structures that are alike, tensor by tensor."""
+    if len(parts) == 1:
+        return parts[0]
+    columns = zip(*[tensors_in(part) for part in parts], strict=True)
+    return refill(parts[0], [torch.cat(column, dim) for column in columns])
+
+
+def repeat_rows(nested: Nested, times: int) -> Nested:
+    """`repeat_interleave` on the first axis, without its index tensor."""
+    if times == 1:
+        return nested
+    return map_tensors(lambda tensor: tensor[:, None].expand(-1, times, *tensor.shape[1:]).flatten(0, 1), nested)
+
+
+def ceil_div(count: int, parts: int) -> int:
+    return -(-count // parts)
+
+
+def even_slices(count: int, parts: int) -> list[slice]:
+    return [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
+
+
+def slices(count: int, size: int) -> list[slice]:
+    """The fewest near-equal runs of at most `size`."""
+    return even_slices(count, ceil_div(count, max(size, 1)))

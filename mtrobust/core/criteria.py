@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mtrobust.core.batch import Batch, map_tensors, repeat_rows, tensors_in
+from mtrobust.core.batch import Batch, map_tensors, tensors_in
 from mtrobust.core.stateful import at_least_float32
 from mtrobust.core.tasks import ERROR_LOSSES, Kind, Task, is_missing
 from mtrobust.errors import InputError, require_count
@@ -17,6 +17,7 @@ __all__ = ["Criterion", "JointCriterion", "TaskCriterion", "widen"]
 
 class Criterion(ABC):
     kinds: list[Kind]
+    tasks: list[Task]  # empty for a criterion that is one function
 
     @property
     def n_tasks(self) -> int:
@@ -26,12 +27,15 @@ class Criterion(ABC):
     def all_losses(self, output: Any, y: Any, n_rows: int) -> Tensor:
         """[rows, tasks] from the output for those rows."""
 
-    @abstractmethod
-    def own_losses(self, output: Any, y: Any, tasks: list[int], target_moves: Tensor) -> Tensor:
-        """[rows, tasks, samples] from the output for as many points: each of `tasks` is judged on its own points.
+    def with_moved_targets(self, y: Any, tasks: Sequence[int], moves: Tensor) -> Any:
+        """`y` with `moves` [rows, values] added to the target of each of `tasks`."""
+        targets = list(self.targets(y))
+        for task in tasks:
+            targets[task] = targets[task] + moves.reshape(targets[task].shape)
+        return self._join_targets(targets, y)
 
-        `target_moves` [rows, tasks, samples, values] is added to the targets, if it has any values.
-        """
+    def split_output(self, output: Any) -> list[Tensor]:
+        raise InputError("only a list of Tasks says which part of the output is whose")
 
     def targets(self, y: Any) -> Sequence[Any]:
         """Each task's target in a batch's `y`."""
@@ -93,21 +97,12 @@ class JointCriterion(Criterion):
         if n_tasks is None:
             raise InputError("n_tasks is needed with a criterion; or give a list of Tasks in its place")
         require_count("n_tasks", n_tasks)
-        self.function = function
+        self.function, self.tasks = function, []
         self.kinds = ["custom"] * n_tasks
 
     def all_losses(self, output: Any, y: Any, n_rows: int) -> Tensor:
         losses = self.function(map_tensors(widen, output), y)
         return _checked(losses, (n_rows, self.n_tasks), "the criterion must return one loss for each row and task")
-
-    def own_losses(self, output: Any, y: Any, tasks: list[int], target_moves: Tensor) -> Tensor:
-        n_rows, count, n_samples, n_values = target_moves.shape
-        y = map_tensors(lambda target: repeat_rows(target, count * n_samples), y)
-        if n_values:  # every task's target gets every move, as only each task's own points are read
-            parts = enumerate(self.targets(y))
-            y = self._join_targets([t + target_moves.reshape(t.shape) if i in tasks else t for i, t in parts], y)
-        losses = self.all_losses(output, y, n_rows * count * n_samples).reshape(n_rows, count, n_samples, -1)
-        return _own(losses, tasks)
 
     def _join_targets(self, targets: list[Any], given: Any) -> Any:
         if isinstance(given, Tensor):
@@ -157,21 +152,6 @@ class TaskCriterion(Criterion):
         parts = zip(self.tasks, self.split_output(output), self.targets(y), strict=True)
         return torch.stack([_task_loss(task, part, target, n_rows) for task, part, target in parts], dim=1)
 
-    def own_losses(self, output: Any, y: Any, tasks: list[int], target_moves: Tensor) -> Tensor:
-        n_rows, count, n_samples, n_values = target_moves.shape
-        if self._column_loss and isinstance(y, Tensor) and getattr(output, "shape", ())[1:] == y.shape[1:]:
-            own_y = y if count == self.n_tasks else y[:, tasks]
-            error = _own(widen(output).reshape(n_rows, count, n_samples, -1), tasks) - own_y[..., None]
-            return self._column_loss(error - target_moves[..., 0] if n_values else error)
-        outputs, targets, losses = self.split_output(output), self.targets(y), []
-        for place, index in enumerate(tasks):
-            own = outputs[index].unflatten(0, (n_rows, count, n_samples))[:, place].flatten(0, 1)
-            target = None if targets[index] is None else repeat_rows(targets[index], n_samples)
-            if n_values and target is not None:
-                target = target + target_moves[:, place].reshape(target.shape)
-            losses.append(_task_loss(self.tasks[index], own, target, len(own)).view(n_rows, n_samples))
-        return torch.stack(losses, dim=1)
-
     def targets(self, y: Any) -> Sequence[Any]:
         return y.unbind(1) if isinstance(y, Tensor) else y
 
@@ -190,11 +170,6 @@ class TaskCriterion(Criterion):
         if absent := [name for name in self.names if name not in values]:
             raise InputError(f"{what} has no entry for task {absent[0]!r}, found {list(values)}")
         return [values[name] for name in self.names]
-
-
-def _own(values: Tensor, tasks: list[int]) -> Tensor:
-    """From [rows, adversaries, samples, all tasks], each adversary's own task."""
-    return (values if len(tasks) == values.shape[-1] else values[..., tasks]).diagonal(0, 1, 3).mT
 
 
 def widen(output: Tensor) -> Tensor:

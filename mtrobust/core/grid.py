@@ -1,17 +1,17 @@
 """The data × sample grid of ranks: who holds which rows and samples, and the collectives between them."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-__all__ = ["Grid", "Share", "ceil_div"]
+from mtrobust.core.batch import ceil_div, refill, tensors_in
 
+__all__ = ["Grid", "Share"]
 
-def ceil_div(count: int, parts: int) -> int:
-    return -(-count // parts)
+Nested = TypeVar("Nested")
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,7 @@ class Share:
     are padding, which weighs nothing.
     """
 
-    own: range  # rows that this rank loads, shifts and learns from
-    group: range  # rows that it scores with the other ranks on its sample axis
+    own: range  # rows that this rank loads and learns from
     end: int
     n_rows: int  # in the global batch
 
@@ -45,15 +44,14 @@ class Grid:
         row, column = divmod(self.rank, self.sample)
         n_group = ceil_div(n_rows, self.data)
         n_own = ceil_div(n_group, self.sample)
-        group = range(row * n_group, (row + 1) * n_group)
-        start = group.start + column * n_own
-        return Share(own=range(start, start + n_own), group=group, end=min(n_rows, group.stop), n_rows=n_rows)
+        start = row * n_group + column * n_own
+        return Share(own=range(start, start + n_own), end=min(n_rows, (row + 1) * n_group), n_rows=n_rows)
 
-    def samples(self, n_samples: int) -> range:
-        """This rank's sample numbers. Those from `n_samples` on are padding."""
-        count = ceil_div(n_samples, self.sample)
-        start = self.rank % self.sample * count
-        return range(start, start + count)
+    def part(self, count: int) -> range:
+        """This rank's part of `count` things that the sample axis shares out. Those from `count` on are padding."""
+        each = ceil_div(count, self.sample)
+        start = self.rank % self.sample * each
+        return range(start, start + each)
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Sum over all ranks, in place and outside autograd."""
@@ -61,8 +59,11 @@ class Grid:
             dist.all_reduce(tensor)
         return tensor
 
-    def gather(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Stack each tensor with its peers on the sample axis. One message carries them all, whatever their types."""
+    def gather(self, nested: Nested) -> Nested:
+        """Join each tensor's rows with its peers' on the sample axis, in one message whatever their types."""
+        if self.sample == 1:
+            return nested
+        tensors = tensors_in(nested)
         widest_first = sorted(range(len(tensors)), key=lambda index: -tensors[index].itemsize)
         parts = [tensors[index].detach().reshape(-1).contiguous().view(torch.uint8) for index in widest_first]
         padding = parts[0].new_zeros(-sum(map(len, parts)) % 8)  # with the order, keeps every part aligned
@@ -70,4 +71,5 @@ class Grid:
         received = message.new_empty(self.sample, len(message))
         dist.all_gather(list(received), message, group=self.sample_group)
         pieces = dict(zip(widest_first, received.split([*map(len, parts), len(padding)], dim=1), strict=False))
-        return [pieces[i].view(tensor.dtype).reshape(self.sample, *tensor.shape) for i, tensor in enumerate(tensors)]
+        joined = [pieces[i].view(tensor.dtype).reshape(-1, *tensor.shape[1:]) for i, tensor in enumerate(tensors)]
+        return refill(nested, joined)

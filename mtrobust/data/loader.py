@@ -1,4 +1,4 @@
-"""This rank's rows of each global batch, on its device."""
+"""This rank's rows of each global batch."""
 
 import os
 import random
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from mtrobust.core.batch import Batch, map_tensors
+from mtrobust.core.batch import Batch
 from mtrobust.core.grid import Grid, Share
 from mtrobust.data.order import BatchOrder
 from mtrobust.data.sources import Source
@@ -53,9 +53,16 @@ class Loader(Dataset[Any]):
             _seed_augmentation(seed_for(self.order.seed or 0, step, self.grid.rank, 1))
         return *self.source.fetch(rows.take(np.arange(own.start, own.stop), mode="wrap")), len(rows)
 
-    def batches(self, steps: range | None = None) -> Iterator[tuple[Batch, Share]]:
-        """One epoch, unless `steps` are given."""
-        steps = range(self.order.steps_per_epoch) if steps is None else steps
+    def shuffled(self) -> "Loader":
+        """The same rows in a random order that never changes, for tests on a sample."""
+        return replace(self, order=BatchOrder(len(self.source), self.order.batch_size, 0))
+
+    def batches(self, most: int | None = None) -> Iterator[tuple[Batch, Share]]:
+        """One epoch, or its first batches, on the device."""
+        for batch, share in self.host_batches(range(self.order.steps_per_epoch)[:most]):
+            yield batch.to(self.device), share
+
+    def host_batches(self, steps: range) -> Iterator[tuple[Batch, Share]]:
         items: Any = map(self.__getitem__, steps)
         if self.workers:
             pinned = self.device.type == "cuda"
@@ -68,10 +75,9 @@ class Loader(Dataset[Any]):
                 worker_init_fn=_outlast_stop_signals,
             )
         for x, y, n_rows in items:
-            x, y = map_tensors(lambda tensor: tensor.to(self.device, non_blocking=True), (x, y))
             batch, share = self.source.criterion.read(x, y), self.grid.share(n_rows)
             if share.own.stop > share.end:
-                is_real = torch.arange(share.own.start, share.own.stop, device=self.device) < share.end
+                is_real = torch.arange(share.own.start, share.own.stop, device=batch.labelled.device) < share.end
                 batch = replace(batch, labelled=batch.labelled & is_real[:, None])
             yield batch, share
 

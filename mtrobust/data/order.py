@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mtrobust.core.grid import ceil_div
+from mtrobust.core.batch import ceil_div
 
 __all__ = ["BatchOrder"]
 

@@ -1,15 +1,15 @@
 """A model's metrics on a data set: overall, by group, and under shifts of growing size."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mtrobust.core.batch import ceil_div
 from mtrobust.core.criteria import TaskCriterion
-from mtrobust.core.grid import Grid, ceil_div
+from mtrobust.core.grid import Grid
 from mtrobust.core.tasks import Task
 from mtrobust.data.encoded import EncodedDataset
 from mtrobust.data.loader import Loader
@@ -82,7 +82,7 @@ def assess_loaded(
             len(groups[1]) if groups else 1, 2, len(tally.columns), dtype=torch.float64, device=loader.device
         )
         generator = torch.Generator().manual_seed(loader.grid.rank)
-        for step, (batch, share) in enumerate(loader.batches(range(min(n_batches, loader.order.steps_per_epoch)))):
+        for step, (batch, share) in enumerate(loader.batches(n_batches)):
             values = torch.cat(
                 [stress.per_row(batch[rows], shift, radius, generator) for rows in batch.micro_batches(parts)]
             )
@@ -98,7 +98,7 @@ def assess_loaded(
         result["groups"] = {name: tally.result(part) for name, part in zip(groups[1], by_group, strict=True)}
         result["worst_group"] = {task: _worst(result["groups"], task) for task in result["tasks"]}
     if radii:
-        shuffled = replace(loader, order=BatchOrder(n_rows, loader.order.batch_size, 0))
+        shuffled = loader.shuffled()
         result["stress"] = {
             shift: [
                 {"radius": radius, "tasks": tally.result(sums(shuffled, stress_batches, shift, radius).sum(0))}

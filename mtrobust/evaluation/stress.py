@@ -1,26 +1,27 @@
-"""Metrics under random and worst-case shifts of a given size. Nothing here uses the training sampler."""
+"""Metrics under random and worst-case shifts of a given size, whatever the cost that the model was trained with."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from mtrobust.core.batch import Batch, repeat_rows
 from mtrobust.core.criteria import TaskCriterion
-from mtrobust.core.modes import Model, call_model
+from mtrobust.core.grid import Grid
+from mtrobust.core.modes import Model, call_model, eagerly, evaluating
+from mtrobust.core.precision import Precision
 from mtrobust.evaluation.metrics import Tally
-from mtrobust.robust.adversary import Threat, make_adversaries
 from mtrobust.robust.costs import NormCost
-from mtrobust.robust.passes import Passes
-from mtrobust.robust.scoring import automatic_chunk_size, for_scoring, working_dtype
+from mtrobust.robust.loss import RobustLoss
+from mtrobust.robust.search import unit
 from mtrobust.robust.site import Site
 
 __all__ = ["Shift", "Stress"]
 
 Shift = Literal["random", "worst"]
-_ASCENT_STEPS = 12
+_SEARCH_STEPS = 12
 
 
 @dataclass
@@ -30,40 +31,41 @@ class Stress:
     model: Model
     criterion: TaskCriterion
     site: Site
+    _balls: dict[float, RobustLoss] = field(default_factory=dict)
 
     def per_row(self, batch: Batch, shift: Shift, radius: float, generator: torch.Generator) -> Tensor:
         """`Tally.per_row`, with each task's metrics taken at the shift that is meant for that task."""
-        tally, n_tasks, device = Tally(self.criterion), self.criterion.n_tasks, batch.labelled.device
-        with for_scoring(self.model, device):
+        tally = Tally(self.criterion)
+        with torch.no_grad(), evaluating(self.model), eagerly():
             if not radius:
                 return tally.per_row(call_model(self.model, batch.x), batch)
-            shape, dtype = self.site.row_shape(self.model, batch.x), working_dtype(self.model, batch)
-            threats = [Threat(radius, NormCost(), None, None, None)] * n_tasks
-            (adversaries,) = make_adversaries(self.criterion, threats, self.site, shape, batch, None)
-            mask = adversaries.place(batch, dtype).mask
-            free = torch.ones((), dtype=dtype, device=device) if mask is None else mask
-            noise = torch.randn(len(batch), 1, shape.numel(), generator=generator).to(device, dtype)
-            delta = radius * F.normalize(noise * free, dim=-1).repeat(1, n_tasks, 1)
-            if shift == "worst":
-                passes = Passes(self.model, adversaries, automatic_chunk_size(device, shape.numel()), dtype)
-                delta = self._ascend(passes, batch, 0.01 * delta, radius, free)
-            copies = batch.map(lambda tensor: repeat_rows(tensor, n_tasks))
-            # Noise comes in ± pairs, or its first-order luck would swamp the effect of a small radius.
-            moves = [delta] if shift == "worst" else [delta, -delta]
-            each = [tally.per_row(self.site.call(self.model, batch.x, move), copies) for move in moves]
-            values = torch.stack(each).mean(0).unflatten(0, (-1, n_tasks))
+            ball = self._ball(radius)
+            (adversary,) = ball.adversaries(self.model, batch)
+
+            def metrics(rows: Batch, moves: Tensor) -> Tensor:
+                return tally.per_row(self.site.call(self.model, rows.x, moves, adversary.limits), rows)
+
+            if shift == "random":
+                noise = torch.randn(len(batch), adversary.proposal.size, generator=generator)
+                noise = noise.to(batch.labelled.device, Precision.of(self.model, batch.x).dtype)
+                mask = adversary.feature_mask(batch)
+                moves = radius * unit(noise if mask is None else noise * mask)
+                # Noise comes in ± pairs, or its first-order luck would swamp the effect of a small radius.
+                return (metrics(batch, moves) + metrics(batch, -moves)) / 2
+            (attack,) = ball.estimate(self.model, batch, Grid(), Grid().share(len(batch)), n_pairs=None).attacks
+            n_tasks = self.criterion.n_tasks
+            values = metrics(repeat_rows(batch, n_tasks), attack.points.move).unflatten(0, (-1, n_tasks))
         return torch.stack([values[:, task, :, column] for column, (task, _, _) in enumerate(tally.columns)], dim=-1)
 
-    def _ascend(self, passes: Passes, batch: Batch, delta: Tensor, radius: float, free: Tensor) -> Tensor:
-        """Projected gradient ascent on each task's loss, with shrinking steps: the worst point visited."""
-        unused = delta.new_zeros(delta.shape[1])  # the stiffness, which only a label change reads
-        worst = torch.zeros_like(delta)
-        highest = passes.values(batch, worst.clone(), unused)
-        for step in range(_ASCENT_STEPS + 1):
-            loss, _, gradient = passes.gradients(batch, unused, delta)
-            worst, highest = torch.where((loss > highest)[..., None], delta, worst), torch.maximum(loss, highest)
-            if (blocked := self.site.blocked(batch.x, gradient)) is not None:
-                gradient = gradient.masked_fill(blocked, 0)
-            delta = delta + radius * (1 - step / _ASCENT_STEPS) * F.normalize(gradient * free, dim=-1, eps=1e-30)
-            delta = delta * (radius / delta.norm(dim=-1, keepdim=True)).clamp(max=1)
-        return worst
+    def _ball(self, radius: float) -> RobustLoss:
+        if radius not in self._balls:
+            self._balls[radius] = RobustLoss(
+                self.criterion.tasks,
+                rho=radius,
+                cost=NormCost(2, math.inf),
+                search_steps=_SEARCH_STEPS,
+                perturb=self.site.name,
+                fixed=self.site.fixed,
+                bounds=self.site.bounds,
+            )
+        return self._balls[radius]

@@ -18,9 +18,11 @@ __all__ = ["make_dashboard"]
 _PANELS = {  # title: the metrics, and whether the axis is logarithmic
     "σ²": (["sigma2"], True),
     "robust and plain loss": (["robust_loss", "loss"], False),
+    "on validation data": (["val_robust_loss", "val_loss"], False),
     "λ": (["lambda"], True),
     "budget used": (["budget_used"], False),
     "effective sample size": (["ess"], False),
+    "search quality": (["search_quality"], False),
 }
 
 

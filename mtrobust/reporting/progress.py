@@ -11,10 +11,12 @@ import torch
 from rich.console import Console
 
 from mtrobust.console import print_table, say
+from mtrobust.evaluation.metrics import headline
 
-__all__ = ["Progress", "print_summary"]
+__all__ = ["Progress", "print_summary", "print_worst_case"]
 
 _LOG_FILE_SECONDS = 30
+_NOT_SHOWN = ("val_rows", "val_error")
 _HEADINGS = {"loss": "loss", "robust_loss": "robust loss", "sigma2": "σ²", "lambda": "λ", "budget_used": "budget used"}
 
 
@@ -64,8 +66,22 @@ class Progress:
 def print_summary(row: Mapping[str, Any], tasks: Sequence[str]) -> None:
     keys = dict.fromkeys(key.partition("/")[0] for key in row if "/" in key)
     headings = {key: heading for key, heading in _HEADINGS.items() if key in keys}
-    headings |= {
-        key: key.replace("_", " ", 1) for key in keys if key.startswith("val_") and key not in ("val_rows", "val_error")
-    }
+    # The robust loss on validation data follows the plain one, as it does on training data.
+    validated = ["val_loss", "val_robust_loss", *(key for key in keys if key.startswith("val_")), "search_quality"]
+    headings |= {key: key.replace("_", " ") for key in validated if key in keys and key not in _NOT_SHOWN}
     cells = ([task, *(row.get(f"{key}/{task}") for key in headings)] for task in tasks)
     print_table(f"After {row['step']} steps", ["task", *headings.values()], cells)
+
+
+def print_worst_case(evaluation: Mapping[str, Any], radii: Mapping[str, float]) -> None:
+    """Each task's clean metric beside the one under the stress test's worst shift, at the radius it was trained for."""
+    curve = {point["radius"]: point["tasks"] for point in evaluation.get("stress", {}).get("worst", [])}
+    rows = []
+    for task, radius in radii.items():
+        if radius and task in curve.get(radius, {}):
+            metric = headline(curve[radius][task])
+            rows.append([task, metric, curve[0][task][metric], curve[radius][task][metric], radius])
+    if rows:
+        print_table(
+            "On a sample of validation rows", ["task", "metric", "clean", "worst case", "Euclidean shift"], rows
+        )

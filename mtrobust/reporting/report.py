@@ -10,7 +10,7 @@ import jinja2
 
 from mtrobust.errors import InputError
 from mtrobust.evaluation.metrics import headline
-from mtrobust.records import read_record, read_rows, read_run
+from mtrobust.records import read_evaluation, read_rows, read_run
 from mtrobust.reporting.plots import Line, colour, plot
 from mtrobust.storage import replacing
 
@@ -55,7 +55,7 @@ def write_report(
         raise InputError(f"a report compares 1 to {MAX_RUNS} runs, found {len(folders)}")
     if output.exists() and (output.is_dir() or _MARK not in output.read_bytes()[:500]):
         raise InputError(f"{output} exists and is not a report; choose another --output")
-    evaluate = assess if data else _stored_evaluation
+    evaluate = assess if data else read_evaluation
     runs = [
         Run(i, folder, read_run(folder)["identity"], read_rows(folder), evaluate(folder))
         for i, folder in enumerate(folders)
@@ -73,10 +73,6 @@ def write_report(
     figures = {task: list(_figures(runs, task, metric)) for task, metric in metrics.items()}
     with replacing(output) as scratch:
         scratch.write_text(template.render(runs=runs, metrics=metrics, figures=figures, data=data), encoding="utf-8")
-
-
-def _stored_evaluation(folder: Path) -> dict[str, Any]:
-    return read_record(folder / "evaluation.json") if (folder / "evaluation.json").exists() else {}
 
 
 def _figures(runs: Sequence[Run], task: str, metric: str) -> Iterator[tuple[str, str]]:

@@ -1,8 +1,7 @@
 """The Wasserstein-robust loss."""
 
-from mtrobust.robust.costs import Cost, HalfSphereCost, NormCost
+from mtrobust.robust.costs import Cost, HalfSphereCost, NormCost, parse_cost
 from mtrobust.robust.loss import RobustLoss
 from mtrobust.robust.samplers import Sampler
-from mtrobust.robust.specs import parse_cost
 
 __all__ = ["Cost", "HalfSphereCost", "NormCost", "RobustLoss", "Sampler", "parse_cost"]

@@ -1,80 +1,181 @@
-"""Adversaries that are alike, and so are sampled together: their tasks, coordinates, objective and proposal."""
+"""The adversary of some tasks that are alike: which pairs it attacks, in what coordinates, and what it is after."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mtrobust.core.batch import Batch
-from mtrobust.core.criteria import Criterion, TaskCriterion
+from mtrobust.core.criteria import Criterion
 from mtrobust.errors import InputError
-from mtrobust.robust.costs import Cost, NormCost
-from mtrobust.robust.objectives import LabelChange, Objective, SharedObjective
-from mtrobust.robust.proposals.base import Place, Proposal
+from mtrobust.robust.lse import softmax_weights
+from mtrobust.robust.proposals.ball import BallProposal
+from mtrobust.robust.proposals.base import Proposal, Room, Terms
 from mtrobust.robust.proposals.gaussian import GaussianProposal
-from mtrobust.robust.proposals.norm import NormProposal
+from mtrobust.robust.proposals.laws import tilted_law
 from mtrobust.robust.proposals.sampled import SampledProposal
-from mtrobust.robust.proposals.still import StillProposal
-from mtrobust.robust.samplers import Sampler
-from mtrobust.robust.site import Site, over_row
+from mtrobust.robust.proposals.tilted import TiltedProposal
+from mtrobust.robust.site import Limits, Site, over_row
+from mtrobust.robust.threat import Threat
 
-__all__ = ["Adversaries", "Threat", "make_adversaries"]
+__all__ = ["Adversary", "Losses", "Pairs", "make_adversaries"]
+
+_LEAST_PRICE = 1e-20  # of the whole budget, so that ε is never 0 for a task that has no λ yet
+
+
+class Pairs(NamedTuple):
+    """Each is a row and a task that has a label there; under a shared adversary, a row and all such tasks."""
+
+    batch: Batch  # a row for each pair, `labelled` for the pair's own tasks alone. Padding has none.
+    row: Tensor  # in the batch that they were picked from
+    column: Tensor  # the task's place among the adversary's
+
+
+class Losses(NamedTuple):
+    by_task: Tensor  # [pairs, tasks], 0 but for the pair's own tasks. It includes any change of class.
+    as_labelled: Tensor  # the same, with the class kept
+    class_cost: Tensor | None  # [pairs]
+
+
+class _Target(NamedTuple):
+    n_values: int = 0  # that move
+    n_classes: int = 0  # that it can change among
 
 
 @dataclass(frozen=True)
-class Threat:
-    """What one task is protected against."""
-
-    rho: float
-    cost: Cost
-    sampler: Sampler | None
-    epsilon: float | None
-    noise_scale: float | None
-
-    def __post_init__(self) -> None:
-        if self.sampler is not None and self.cost.moves_labels and not self.sampler.moves_labels:
-            raise InputError(f"the cost {self.cost} moves targets, so its sampler needs `sample_labels`")
-
-    @property
-    def is_matched(self) -> bool:
-        """Whether the reference law is the cost's own exp(−c / pω^p)."""
-        return self.sampler is None and type(self.cost) is NormCost
-
-    @property
-    def moves_labels(self) -> bool:
-        return self.rho > 0 and (self.sampler or self.cost).moves_labels
-
-
-@dataclass
-class Adversaries:
-    objective: Objective
+class Adversary:
+    criterion: Criterion
+    tasks: list[int]
+    task_numbers: Tensor  # `tasks`, on the device
+    is_shared: bool
+    threat: Threat
     proposal: Proposal
+    n_classes: int
     site: Site
     row_shape: torch.Size
-    scale: Tensor | None  # [coordinates]: a unit of each in the data's units
+    limits: Limits | None
     static_mask: Tensor | None  # [features]
+    scale: Tensor | None  # [coordinates]: a unit of each in the data's units
+    noise_scales: Tensor | None  # with a change of class, the default ω for each number of coordinates
+    is_free: bool  # λ is held at 0
 
-    def place(self, batch: Batch, dtype: torch.dtype) -> Place:
-        masks = [self.static_mask, self.site.row_mask(batch.x, self.row_shape)]
-        mask = None
-        for part in (part.view(-1, 1, self.proposal.n_features) for part in masks if part is not None):
-            mask = part if mask is None else mask & part
-        n_rows, count = len(batch), self.objective.n_adversaries
-        parts = []
-        if self.proposal.needs_origin and (values := self.site.values(batch.x)) is not None:
-            parts.append(values.detach().reshape(n_rows, 1, -1).expand(-1, count, -1).to(dtype))
+    @property
+    def n_columns(self) -> int:
+        return 1 if self.is_shared else len(self.tasks)
+
+    def attacked(self, labelled: Tensor) -> Tensor:
+        """[rows, columns]: the pairs that have a label."""
+        if self.is_shared:
+            return labelled.any(1, keepdim=True)
+        return labelled if len(self.tasks) == self.criterion.n_tasks else labelled[:, self.tasks]
+
+    def priced(self, labelled: Tensor) -> Tensor:
+        """[pairs, tasks]: whose budget each pair spends. Under a shared adversary all tasks have the same one."""
+        return labelled.any(1, keepdim=True).expand_as(labelled) if self.is_shared else labelled
+
+    def pairs(self, batch: Batch, count: int) -> Pairs:
+        """The labelled pairs, padded to `count`."""
+        n_columns, device = self.n_columns, batch.labelled.device
+        if count == len(batch) * n_columns:
+            chosen = torch.arange(count, device=device)
+        else:
+            chosen = (~self.attacked(batch.labelled)).flatten().to(torch.uint8).argsort(stable=True)[:count]
+        row, column = chosen // n_columns, chosen % n_columns
+        rows = batch[row]
+        if self.is_shared:
+            return Pairs(rows, row, column)
+        is_own = self.task_numbers[column, None] == torch.arange(self.criterion.n_tasks, device=device)
+        return Pairs(Batch(rows.x, rows.y, rows.labelled & is_own), row, column)
+
+    def feature_mask(self, batch: Batch) -> Tensor | None:
+        """[rows, features]: what may move, or None for everything."""
+        mask = self.site.row_mask(batch.x, self.row_shape)
+        if self.static_mask is None:
+            return mask
+        return self.static_mask.expand(len(batch), -1) if mask is None else mask & self.static_mask
+
+    def room(self, pairs: Pairs, dtype: torch.dtype) -> Room:
+        n_pairs, n_targets = len(pairs.batch), self.proposal.n_targets
+        mask = self.feature_mask(pairs.batch)
+        origin = low = high = None
+        if self.limits is not None or self.proposal.needs_origin:
+            values = self.site.values(pairs.batch.x)
+            assert values is not None
+            origin = values.reshape(n_pairs, -1).to(dtype)
+        if self.limits is not None and origin is not None:
+            low, high = (self.limits.low - origin).clamp(max=0), (self.limits.high - origin).clamp(min=0)
+            if n_targets:
+                low, high = F.pad(low, (0, n_targets), value=-math.inf), F.pad(high, (0, n_targets), value=math.inf)
+            if self.scale is not None:
+                low, high = low / self.scale, high / self.scale
+        if n_targets:
+            targets = self.criterion.targets(pairs.batch.y)
+            by_column = torch.stack([targets[task].reshape(n_pairs, -1) for task in self.tasks], dim=1)
+            own = by_column.take_along_dim(pairs.column[:, None, None], dim=1)[:, 0]
+            known = ~own.isnan() & pairs.batch.labelled.any(1, keepdim=True)  # a missing label never moves
+            features = known.new_ones(n_pairs, self.proposal.n_features) if mask is None else mask
+            mask = torch.cat([features, known], dim=1)
+            origin = None if origin is None else torch.cat([origin, own.nan_to_num().to(dtype)], dim=1)
+        return Room(None if mask is None else mask.to(dtype), low, high, origin if self.proposal.needs_origin else None)
+
+    def terms(self, pairs: Pairs, room: Room, lam: Tensor) -> Terms:
+        """From each task's λ. The default ε and ω count the coordinates that move in the row, and so ignore padding."""
+        threat, power = self.threat, self.threat.power
+        lam = lam[self.task_numbers][pairs.column]
+        count = torch.full_like(lam, self.proposal.size) if room.mask is None else room.mask.sum(1)
+        if not threat.is_priced:
+            zero = torch.zeros_like(lam)
+            return Terms(zero, zero, zero, zero, count)
+        divisor = count.clamp(min=1)
+        if threat.epsilon is not None:
+            epsilon = torch.full_like(lam, threat.epsilon)
+        elif self.is_free:  # there is no price to follow
+            epsilon = 0.1 * threat.rho / divisor
+        else:
+            epsilon = self.proposal.noise_share * power * (lam * threat.budget).clamp(min=_LEAST_PRICE) / divisor
+        if threat.noise_scale is not None:
+            noise_scale = torch.full_like(lam, threat.noise_scale)
+        elif self.noise_scales is not None:
+            noise_scale = self.noise_scales[count.long()]
+        else:
+            noise_scale = threat.rho * divisor ** (-1 / power)
+        return Terms(lam, epsilon, noise_scale, power * lam + epsilon / noise_scale**power, count)
+
+    def feature_moves(self, moves: Tensor) -> Tensor:
+        """In the data's units."""
+        moves = moves if self.scale is None else moves * self.scale
+        return moves[:, : self.proposal.n_features] if self.proposal.n_targets else moves
+
+    def losses(self, output: Any, batch: Batch, moves: Tensor, terms: Terms) -> Losses:
+        """From the model's `output` for pairs whose coordinates have moved by `moves`."""
+        y = batch.y
         if self.proposal.n_targets:
-            targets = self.objective.criterion.targets(batch.y)
-            own = torch.stack([targets[task].reshape(n_rows, -1) for task in self.objective.tasks], dim=1)
-            known = ~own.isnan() & self.objective.labelled(batch)[..., None]  # a missing label never moves
-            features = known.new_ones(1, 1, self.proposal.n_features) if mask is None else mask
-            mask = torch.cat([features.expand(n_rows, count, -1), known], dim=-1)
-            parts.append(own.nan_to_num().to(dtype))
-        return Place(
-            None if mask is None else mask.to(dtype), torch.cat(parts, dim=-1) if self.proposal.needs_origin else None
-        )
+            target_moves = (moves if self.scale is None else moves * self.scale)[:, self.proposal.n_features :]
+            y = self.criterion.with_moved_targets(y, self.tasks, target_moves)
+        plain = torch.where(batch.labelled, self.criterion.all_losses(output, y, len(batch)), 0)
+        return self._with_class_change(output, batch, plain, terms) if self.n_classes else Losses(plain, plain, None)
+
+    def _with_class_change(self, output: Any, batch: Batch, plain: Tensor, terms: Terms) -> Losses:
+        """The sum over classes is exact, from the same logits."""
+        kappa, power, outputs = _class_price(self.threat), self.threat.power, self.criterion.split_output(output)
+        logits, labels = torch.zeros_like(outputs[self.tasks[0]]), torch.zeros_like(terms.lam)
+        for task in self.tasks:
+            is_own = batch.labelled[:, task]
+            logits = torch.where(is_own[:, None], outputs[task].reshape(len(batch), -1), logits.flatten(1))
+            labels = torch.where(is_own, batch.y[task].reshape(-1), labels)
+        stays = labels[:, None] == torch.arange(self.n_classes, device=labels.device)
+        penalty = terms.stiffness * kappa / power
+        gains = torch.where(stays, 0, -logits.log_softmax(1) - (plain.sum(1) + penalty)[:, None])
+        weights, gain = softmax_weights(gains.detach(), terms.epsilon)
+        cost = kappa * torch.where(stays, 0, weights).sum(1)
+        odds = (self.n_classes - 1) * (-kappa / (power * terms.noise_scale**power)).exp()  # of a change under ν
+        slope = (weights * (gains - gains.detach())).sum(1)  # 0, with the gradient of `gain`
+        added = gain + slope - terms.epsilon * odds.log1p() + terms.lam * cost
+        return Losses(torch.where(batch.labelled, plain + added[:, None], 0), plain, cost)
 
 
 def make_adversaries(
@@ -83,91 +184,97 @@ def make_adversaries(
     site: Site,
     row_shape: torch.Size,
     batch: Batch,
-    shared: Tensor | None,
-) -> list[Adversaries]:
-    """With `shared` weights, one adversary serves all tasks."""
-    groups: list[tuple[tuple[Threat, int, int], list[int]]] = []
-    targets = criterion.targets(batch.y) if any(threat.moves_labels for threat in threats) else []
-    for task, threat in enumerate(threats):
-        key = (threat, *(_target_size(criterion, task, targets[task], threat) if threat.moves_labels else (0, 0)))
-        members = next((tasks for other, tasks in groups if other == key), None)
-        if members is None:
-            groups.append((key, [task]))
-        else:
-            members.append(task)
-    device = batch.labelled.device
-    return [_build(criterion, tasks, *key, site, row_shape, device, shared) for key, tasks in groups]
+    dtype: torch.dtype,
+    is_shared: bool = False,
+    is_free: bool = False,
+) -> list[Adversary]:
+    """One for each set of tasks that have the same threat and the same kind of target."""
+    device, static_mask = batch.labelled.device, site.static_mask(row_shape)
+    n_moving = row_shape.numel() if static_mask is None else int(static_mask.sum())
+    rows_differ = site.row_mask(batch.x, row_shape) is not None
+    kinds = [(threat, _target(criterion, task, batch, threat)) for task, threat in enumerate(threats)]
+    adversaries = []
+    for first, (threat, target) in enumerate(kinds):
+        tasks = [task for task, kind in enumerate(kinds) if kind == kinds[first]]
+        if first != tasks[0]:
+            continue
+        count = n_moving + target.n_values
+        if threat.rho and not count and not target.n_classes:
+            raise InputError("every feature is fixed, so nothing can be perturbed; set rho to 0")
+        scale = _scale(threat, row_shape, target.n_values)
+        adversary = Adversary(
+            criterion=criterion,
+            tasks=tasks,
+            task_numbers=torch.tensor(tasks, device=device),
+            is_shared=is_shared,
+            threat=threat,
+            proposal=_proposal(threat, row_shape, target.n_values, None if rows_differ else count, device, dtype),
+            n_classes=target.n_classes,
+            site=site,
+            row_shape=row_shape,
+            limits=site.limits(row_shape, device, dtype),
+            static_mask=None if static_mask is None else static_mask.to(device),
+            scale=None if scale is None else scale.to(device, dtype),
+            noise_scales=_widest_inside(threat, count, target.n_classes).to(device, dtype)
+            if target.n_classes
+            else None,
+            is_free=is_free,
+        )
+        adversaries.append(adversary)
+    return adversaries
 
 
-def _target_size(criterion: Criterion, task: int, target: Tensor | None, threat: Threat) -> tuple[int, int]:
-    """How many of the target's values move, and how many classes it can change among."""
+def _target(criterion: Criterion, task: int, batch: Batch, threat: Threat) -> _Target:
+    target = criterion.targets(batch.y)[task] if threat.moves_labels else None
     if target is None:
-        return 0, 0
-    if criterion.kinds[task] == "classification" and isinstance(criterion, TaskCriterion):
-        if target[0].numel() > 1 or not threat.is_matched:
-            raise InputError(
-                f"only a spec cost can change a class, and only with one label a row: task {criterion.names[task]!r}"
-            )
-        return 0, criterion.tasks[task].width
+        return _Target()
+    if criterion.kinds[task] == "classification":
+        if target[0].numel() > 1 or threat.norm_cost is None:
+            name = criterion.tasks[task].name
+            raise InputError(f"only a spec cost can change a class, and only with one label a row: task {name!r}")
+        return _Target(n_classes=criterion.tasks[task].width)
     if not target.is_floating_point() and criterion.kinds[task] != "regression":
         raise InputError(f"to change the integer labels of task {task}, give a list of Tasks, with Task.classification")
-    return target[0].numel(), 0
+    return _Target(n_values=target[0].numel())
 
 
-def _build(
-    criterion: Criterion,
-    tasks: list[int],
-    threat: Threat,
-    n_targets: int,
-    n_classes: int,
-    site: Site,
-    row_shape: torch.Size,
-    device: torch.device,
-    shared: Tensor | None,
-) -> Adversaries:
-    cost, n_features, mask = threat.cost, row_shape.numel(), site.static_mask(row_shape)
-    count = n_targets + (n_features if mask is None else int(mask.sum()))
-    if not threat.rho:
-        return Adversaries(
-            Objective(criterion, tasks), StillProposal(1, 1, 1, 1, n_features, 0), site, row_shape, None, None
-        )
-    if not count and not n_classes:
-        raise InputError("every feature is fixed, so nothing can be perturbed; set rho to 0")
-    epsilon = threat.epsilon or 0.1 * threat.rho / max(count, 1)
-    kappa = cost.kappa / cost.divisor if isinstance(cost, NormCost) else math.inf
-    noise_scale = threat.noise_scale or _widest_inside(threat.rho, cost.power, count, kappa, n_classes)
-    common = (threat.rho, cost.power, epsilon, noise_scale, n_features, n_targets)
-
-    scale = None
-    if not (threat.is_matched and isinstance(cost, NormCost)):
-        proposal: Proposal = SampledProposal(*common, cost, threat.sampler or cost, row_shape)
-    else:
-        proposal = GaussianProposal(*common) if cost.norm == cost.power == 2 else NormProposal(*common, cost.norm)
-        if cost.weights is not None or cost.divisor != 1 or n_targets:
-            weights = over_row(torch.tensor(cost.weights or 1.0, dtype=torch.float64), row_shape, "weights")
-            units = [
-                cost.divisor ** (1 / cost.power) / weights,
-                weights.new_full((n_targets,), kappa ** (-1 / cost.power)),
-            ]
-            scale = torch.cat(units).to(device)
-
-    if shared is not None:
-        objective: Objective = SharedObjective(criterion, tasks, shared)
-    elif n_classes and isinstance(criterion, TaskCriterion):
-        objective = LabelChange(criterion, tasks, kappa, cost.power, epsilon)
-    else:
-        objective = Objective(criterion, tasks)
-    return Adversaries(objective, proposal, site, row_shape, scale, None if mask is None else mask.to(device))
+def _proposal(
+    threat: Threat, row_shape: torch.Size, n_targets: int, count: int | None, device: torch.device, dtype: torch.dtype
+) -> Proposal:
+    """`count` is the number of coordinates that move, where that is the same in all rows."""
+    common, cost = (threat.rho, threat.power, row_shape.numel(), n_targets), threat.norm_cost
+    if not threat.is_priced:
+        return BallProposal(*common, norm=2 if cost is None else cost.norm)
+    if cost is None:
+        noise_scale = threat.noise_scale or (threat.rho / count ** (1 / threat.power) if count else None)
+        return SampledProposal(*common, threat.cost, threat.sampler or threat.cost, row_shape, noise_scale)
+    if cost.norm == cost.power == 2:
+        return GaussianProposal(*common)
+    return TiltedProposal(*common, cost.norm, tilted_law(cost.norm, device, dtype))
 
 
-def _widest_inside(rho: float, power: float, count: int, kappa: float, n_classes: int) -> float:
-    """The ω at which ν's mean cost is ρ^p: d·ω^p, and κ times the chance of another class."""
-    high = rho / max(count, 1) ** (1 / power)
-    if not n_classes:
-        return high
-    low = 0.0
+def _class_price(threat: Threat) -> float:
+    """What a target pays, to change its class or for each unit of ‖Δy‖^p."""
+    cost = threat.norm_cost
+    return math.inf if cost is None else cost.kappa / cost.divisor
+
+
+def _scale(threat: Threat, row_shape: torch.Size, n_targets: int) -> Tensor | None:
+    cost = threat.norm_cost
+    if cost is None or (cost.weights is None and cost.divisor == 1 and not n_targets):
+        return None
+    weights = over_row(torch.tensor(cost.weights or 1.0, dtype=torch.float64), row_shape, "weights")
+    targets = weights.new_full((n_targets,), _class_price(threat) ** (-1 / threat.power))
+    return torch.cat([cost.divisor ** (1 / threat.power) / weights, targets])
+
+
+def _widest_inside(threat: Threat, most: int, n_classes: int) -> Tensor:
+    """For d from 0 to `most`, the ω at which ν's mean cost is ρ^p: d·ω^p, and κ times the chance of another class."""
+    kappa, power, count = _class_price(threat), threat.power, torch.arange(most + 1, dtype=torch.float64)
+    low, high = torch.zeros_like(count), threat.rho / count.clamp(min=1) ** (1 / power)
     for _ in range(60):
         middle = (low + high) / 2
-        odds = (n_classes - 1) * math.exp(-kappa / (power * middle**power))
-        low, high = (middle, high) if count * middle**power + kappa * odds / (1 + odds) <= rho**power else (low, middle)
+        odds = (n_classes - 1) * (-kappa / (power * middle**power)).exp()
+        is_inside = count * middle**power + kappa * odds / (1 + odds) <= threat.budget
+        low, high = torch.where(is_inside, middle, low), torch.where(is_inside, high, middle)
     return low

@@ -1,6 +1,7 @@
-"""Transport costs: what the adversary pays to move a row."""
+"""Transport costs, which say what the adversary pays to move a row, and the specs that name them."""
 
 import math
+import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,11 @@ from mtrobust.core.stateful import at_least_float32
 from mtrobust.errors import InputError
 from mtrobust.robust.samplers import Sampler
 
-__all__ = ["Cost", "HalfSphereCost", "NormCost"]
+__all__ = ["Cost", "HalfSphereCost", "NormCost", "parse_cost"]
+
+# A dash separates parts unless it is the sign of an exponent (1e-3) or of a number (2--1).
+_SEPARATOR = re.compile(r"(?<![\d.][eE])(?<!-)-")
+_EXAMPLES = "write t-NC-k-p or t-NLC-k-p[-kappa] with k the norm and p the power, as in t-NC-2-2 or t-NLC-2-2-10"
 
 
 class Cost(Sampler, ABC):
@@ -29,6 +34,10 @@ class Cost(Sampler, ABC):
     ) -> Tensor:
         """One cost a row. The labels are None unless they move."""
 
+    def as_norm(self) -> "NormCost | None":
+        """The cost itself if the library knows its reference law, and so can narrow it."""
+        return None
+
     def __str__(self) -> str:
         return type(self).__name__
 
@@ -39,7 +48,7 @@ class NormCost(Cost):
 
     Args:
         norm: k, from 1 to inf.
-        power: p, from 1.
+        power: p, from 1. With inf, a row pays nothing inside its own ball of radius ρ, and cannot leave it.
         kappa: The price of moving a target; a class label changes at this cost. With inf, targets stay.
         normalized: Divides the cost by 1 + kappa, where that is finite.
         weights: Positive, and broadcast over a row. A feature of weight 2 moves half as far for the same cost.
@@ -57,10 +66,12 @@ class NormCost(Cost):
     def __post_init__(self) -> None:
         if not self.norm >= 1:
             raise InputError(f"the norm k must be at least 1, or inf, found {self.norm}")
-        if not 1 <= self.power < math.inf:
-            raise InputError(f"the power p must be finite and at least 1, found {self.power}")
+        if not self.power >= 1:
+            raise InputError(f"the power p must be at least 1, or inf, found {self.power}")
         if not self.kappa > 0:
             raise InputError(f"kappa must be above 0, or inf, found {self.kappa}")
+        if self.power == math.inf and self.moves_labels:
+            raise InputError("targets cannot move with the power inf, under which kappa has no meaning")
         if self.weights is not None:
             weights = torch.as_tensor(self.weights, dtype=torch.float64)
             if not ((weights > 0) & weights.isfinite()).all():
@@ -75,6 +86,9 @@ class NormCost(Cost):
     def divisor(self) -> float:
         return 1 + self.kappa if self.normalized and self.moves_labels else 1.0
 
+    def as_norm(self) -> "NormCost | None":
+        return self if type(self) is NormCost else None  # a subclass may charge something else
+
     def __call__(
         self, xi: Tensor, zeta: Tensor, xi_labels: Tensor | None = None, zeta_labels: Tensor | None = None
     ) -> Tensor:
@@ -85,7 +99,8 @@ class NormCost(Cost):
         return cost / self.divisor
 
     def _of_move(self, move: Tensor) -> Tensor:
-        return torch.linalg.vector_norm(move.reshape(len(move), -1), self.norm, dim=1) ** self.power
+        length = torch.linalg.vector_norm(move.reshape(len(move), -1), self.norm, dim=1)
+        return length if self.power == math.inf else length**self.power
 
     def __str__(self) -> str:
         kind, numbers = ("NLC", [self.kappa]) if self.moves_labels else ("NC", [])
@@ -111,3 +126,38 @@ class HalfSphereCost(Cost):
         # Mirrored in the equator, not through the centre, which would make a ± pair of samples one point.
         below = (centre * point).sum(1, keepdim=True).clamp(max=0)
         return (point - 2 * below * centre).view_as(xi)
+
+
+def parse_cost(spec: str, *, normalized: bool = False) -> NormCost:
+    """The cost that `spec` names. `normalized` divides a cost that moves targets by 1 + κ.
+
+    >>> print(parse_cost("t-NLC-inf-2-1e-3"))
+    t-NLC-inf-2-0.001
+    """
+    try:
+        return _parse(spec.strip(), normalized)
+    except InputError as error:
+        raise InputError(f"bad cost {spec!r}: {error}; {_EXAMPLES}") from None
+
+
+def _parse(spec: str, normalized: bool) -> NormCost:
+    engine, *parts = _SEPARATOR.split(spec)
+    if engine != "t":
+        raise InputError(f"the first part must be 't', found {engine!r}")
+    kind, *texts = parts or [""]
+    if kind not in ("NC", "NLC"):
+        raise InputError(f"the second part must be 'NC' or 'NLC', found {kind!r}")
+    if kind == "NC" and len(texts) == 3:
+        raise InputError(f"NC keeps targets fixed and takes no kappa, found {texts[2]!r}")
+    if not 2 <= len(texts) <= 3:
+        raise InputError(f"too {'few' if len(texts) < 2 else 'many'} numbers after {kind}, found {len(texts)}")
+    norm, power, *given = (_number(name, text) for name, text in zip(("k", "p", "kappa"), texts, strict=False))
+    kappa = math.inf if kind == "NC" else given[0] if given else 1.0
+    return NormCost(norm, power, kappa, normalized)
+
+
+def _number(name: str, text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise InputError(f"{name} must be a number, found {text!r}") from None

@@ -1,33 +1,34 @@
 """The robust loss as a PyTorch module."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from mtrobust.core.batch import Batch, map_tensors
-from mtrobust.core.criteria import Criterion, JointCriterion, TaskCriterion, widen
+from mtrobust.core.batch import Batch, map_tensors, tensors_in
+from mtrobust.core.criteria import Criterion, JointCriterion, TaskCriterion
 from mtrobust.core.grid import Grid, Share
-from mtrobust.core.modes import Model, call_model
+from mtrobust.core.modes import Model, call_model, compiled, eagerly, evaluating, unwrapped
+from mtrobust.core.precision import Precision
 from mtrobust.core.stateful import FullPrecision, Stateful
 from mtrobust.core.tasks import Task
 from mtrobust.errors import InputError, require_choice, require_count, require_number
-from mtrobust.robust.adversary import Adversaries, make_adversaries
+from mtrobust.robust.adversary import Adversary, make_adversaries
+from mtrobust.robust.attack import Effort
+from mtrobust.robust.checks import needed_widening, require_independent_rows
 from mtrobust.robust.costs import Cost
-from mtrobust.robust.estimate import Estimate, Readings
-from mtrobust.robust.estimator import Estimator, Outcome
-from mtrobust.robust.multiplier import Multiplier, Spending, solve
-from mtrobust.robust.noise import Noise
-from mtrobust.robust.objectives import SharedObjective
-from mtrobust.robust.passes import Passes
-from mtrobust.robust.proposals.still import StillProposal
-from mtrobust.robust.scoring import automatic_chunk_size, for_scoring, unwrapped, working_dtype
+from mtrobust.robust.estimator import Estimate, Estimator, Readings
+from mtrobust.robust.multiplier import Multiplier
 from mtrobust.robust.site import Site
-from mtrobust.robust.threats import make_threats
+from mtrobust.robust.threat import check_threats, make_threats
 
 __all__ = ["RobustLoss"]
+
+_SEARCH_STEPS = 3
+_CHECK_EVERY, _EARLY_CHECKS = 256, (16, 64)  # the calls that look at rounding; a model changes fastest at first
 
 
 class RobustLoss(FullPrecision, Stateful):
@@ -42,8 +43,11 @@ class RobustLoss(FullPrecision, Stateful):
         n_tasks: Needed with a criterion function.
         rho: The radius, in the units of x, or one for each task. 0 is plain training, at plain cost.
         cost: A spec or a `Cost`, or one for each task.
-        n_samples: For each row and task.
-        epsilon: The temperature ε, in the units of the loss. None gives 0.1 ρ / d, for d coordinates that move.
+        search_steps: The gradients in one search for a row's worst case. None is 3.
+        n_starts: The searches for each row and task.
+        n_samples: For each search. None is 1, or 8 with a cost or sampler of your own.
+        epsilon: The temperature ε, in the units of the loss. None gives 0.001 p λ ρ^p / d, for the d coordinates that
+            move in a row, which lets the noise take 0.1% of the budget.
         noise_scale: The spread ω of the reference law ν. None gives ρ / d^(1/p), which keeps ν inside the ball.
         lam: Holds λ fixed. None steers it so that the adversary spends its whole budget.
         gradient: "resampled" back-propagates through one sample a row, drawn by weight: unbiased, and its memory
@@ -55,8 +59,8 @@ class RobustLoss(FullPrecision, Stateful):
         perturb: Where ζ enters: a submodule's output, or an entry of a dict x, by name. None is x itself.
         fixed: True for features that never move: a mask over a row, or a function from x to a mask for each row.
         bounds: The (low, high) that the model's inputs stay within.
-        chunk_size: The most points in one scoring call. It changes only speed and memory.
-        compile: Fuses the search, the noise, the model and the log-sum-exp with `torch.compile`.
+        chunk_size: The most points in one call of the model while searching and scoring.
+        compile: Runs the whole step through `torch.compile`, as CUDA graphs on a GPU.
 
     >>> model, x, y = torch.nn.Linear(5, 2), torch.randn(64, 5), torch.randn(64, 2)
     >>> robust = RobustLoss(lambda output, y: (output - y) ** 2, n_tasks=2, rho=0.1)
@@ -67,6 +71,7 @@ class RobustLoss(FullPrecision, Stateful):
     """
 
     step: Tensor
+    widening: Tensor  # a `Widening`, or −1 until rounding has been looked at
     task_weights: Tensor  # what the shared adversary attacks
 
     def __init__(
@@ -76,7 +81,9 @@ class RobustLoss(FullPrecision, Stateful):
         rho: float | Sequence[float] = 0.1,
         cost: str | Cost | Sequence[str | Cost] = "t-NC-2-2",
         *,
-        n_samples: int = 8,
+        search_steps: int | None = None,
+        n_starts: int = 1,
+        n_samples: int | None = None,
         epsilon: float | None = None,
         noise_scale: float | None = None,
         lam: float | None = None,
@@ -92,6 +99,8 @@ class RobustLoss(FullPrecision, Stateful):
     ) -> None:
         super().__init__()
         require_number("lam", lam, allow_zero=True)
+        require_count("search_steps", search_steps)
+        require_count("n_starts", n_starts)
         require_count("n_samples", n_samples)
         require_count("seed", seed, minimum=0)
         require_count("chunk_size", chunk_size)
@@ -101,15 +110,20 @@ class RobustLoss(FullPrecision, Stateful):
             JointCriterion(criterion, n_tasks) if callable(criterion) else TaskCriterion(criterion, n_tasks)
         )
         self.site, self.is_shared = Site(perturb, fixed, bounds), adversary == "shared"
-        self.threats = make_threats(self.criterion, rho, cost, sampler, epsilon, noise_scale, self.site, self.is_shared)
+        self.threats = make_threats(self.criterion.n_tasks, rho, cost, sampler, epsilon, noise_scale)
+        check_threats(self.threats, self.criterion, bounds is not None, self.is_shared)
         self.is_plain = not any(threat.rho for threat in self.threats)
-        self.n_samples, self.gradient, self.seed, self.chunk_size = n_samples, gradient, seed, chunk_size
-        self.is_compiled = compile
-        self.multiplier = Multiplier([threat.cost.power for threat in self.threats], lam)
+        self.effort = Effort(search_steps or _SEARCH_STEPS, n_starts, n_samples, gradient == "exact")
+        self.seed, self.chunk_size, self.is_compiled = seed, chunk_size, compile
+        self.multiplier = Multiplier(self.threats, lam)
         self.register_buffer("step", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("widening", torch.tensor(-1))
         self.register_buffer("task_weights", torch.ones(self.criterion.n_tasks, dtype=torch.float32))
+        self.register_load_state_dict_pre_hook(RobustLoss._before_load)
+        self.register_load_state_dict_post_hook(RobustLoss._copy_to_host)
+        self._copy_to_host()
         self.readings: Readings | None = None
-        self._built: tuple[object, list[Adversaries]] = (None, [])
+        self._built: tuple[object, list[Adversary]] = (None, [])
 
     @property
     def lam(self) -> Tensor:
@@ -119,7 +133,9 @@ class RobustLoss(FullPrecision, Stateful):
     def reset(self) -> None:
         self.multiplier.reset()
         self.step.zero_()
+        self.widening.fill_(-1)
         self.task_weights.fill_(1)
+        self._copy_to_host()
         self.readings = None
 
     def forward(self, model: Model, x: Any, y: Any = None) -> Tensor:
@@ -128,46 +144,103 @@ class RobustLoss(FullPrecision, Stateful):
         if self.is_plain:
             count = batch.labelled.sum(0)
             losses = self.plain_total(model, batch) / count.clamp(min=1)
-            self.readings = self.plain_readings(losses.detach(), count)
+            self.readings = Readings.of_plain(losses.detach(), count)
             return losses
-        widened = replace(batch, x=map_tensors(widen, batch.x))
-        estimate = self.estimate(unwrapped(model), widened, Grid(), Grid().share(len(batch)))
-        self.readings = estimate.readings
+        self.adversaries(unwrapped(model), batch)
+        # Counting the labels waits for the device, which a CUDA graph cannot do.
+        can_count = not self.is_compiled or batch.labelled.device.type == "cpu"
+        n_pairs = self.count_pairs(batch.labelled) if can_count else None
+        estimate = self.estimate(unwrapped(model), batch, Grid(), Grid().share(len(batch)), n_pairs)
+        # A CUDA graph writes its next results over these.
+        self.readings = map_tensors(Tensor.clone, estimate.readings) if self.is_compiled else estimate.readings
         if self.training:
             self.advance(estimate)
         if not torch.is_grad_enabled():
-            return estimate.readings.robust_loss
-        surrogate = estimate.surrogate(model, batch, slice(None))
+            return self.readings.robust_loss
+        surrogate = self.kernel(Estimate.surrogate)(estimate, model, batch)
         losses = estimate.readings.robust_loss + (surrogate - surrogate.detach())
         if self.is_shared and self.training and losses.requires_grad:
             losses.register_hook(self.remember_weights)
         return losses
 
-    def estimate(self, model: Model, batch: Batch, grid: Grid, share: Share) -> Estimate:
-        """Score this rank's `share` of a global batch, changing no state. All ranks of `grid` must call it."""
-        device = batch.labelled.device
-        if self.step.device != device:
-            self.to(device)
-        with for_scoring(model, device):
-            dtype = working_dtype(model, batch)
-            rows = torch.arange(share.group.start, max(share.group.stop, share.own.stop), device=device)
-            noise, lam = Noise.at(self.seed, self.step, rows, dtype), self.multiplier.current(dtype)
-            outcomes, groups = [], self.adversaries(model, batch)
-            for adversaries in groups:
-                if isinstance(adversaries.objective, SharedObjective):
-                    adversaries = replace(adversaries, objective=self._weighted(adversaries.objective, batch, grid))
-                chunk_size = self.chunk_size or automatic_chunk_size(device, adversaries.proposal.n_features)
-                passes = Passes(model, adversaries, chunk_size, dtype)
-                estimator = Estimator(
-                    passes, batch, grid, share, noise, self.n_samples, self.gradient == "exact", self.is_compiled
-                )
-                outcomes.append(self._solved(estimator, lam))
-        return _joined(outcomes, groups, lam)
+    def adversaries(self, model: Model, batch: Batch) -> list[Adversary]:
+        """Built again only when the rows change shape."""
+        key = [(tensor.shape[1:], tensor.dtype, tensor.device) for tensor in tensors_in(batch)]
+        if key == self._built[0]:
+            return self._built[1]
+        if self.site.values(batch.x) is None and any(threat.norm_cost is None for threat in self.threats):
+            raise InputError(f"a cost or sampler of your own applies to an input, but {self.site.name!r} is not one")
+        with _scoring(model, batch) as (precision, rows), eagerly():
+            shape = precision.run(self.site.row_shape, rows.x, wide=True)
+            is_free = self.multiplier.fixed == 0
+            built = make_adversaries(
+                self.criterion, self.threats, self.site, shape, rows, precision.dtype, self.is_shared, is_free
+            )
+            if self._built[0] is None and not self.is_plain:
+                require_independent_rows(precision, self.criterion, rows)
+        self._built = key, built
+        return built
+
+    def count_pairs(self, labelled: Tensor) -> list[int]:
+        """For each of the last `adversaries`, how many pairs to make room for."""
+        counts = []
+        for adversary in self._built[1]:
+            attacked = adversary.attacked(labelled)
+            count = max(int(attacked.sum()), 2)  # BatchNorm needs two
+            if self.is_compiled:  # each new count is compiled anew, so allow only the rows times a power of 2
+                count = len(labelled) << ((count - 1) // len(labelled)).bit_length()
+            counts.append(min(count, attacked.numel()))
+        return counts
+
+    @contextmanager
+    def estimator_for(
+        self, model: Model, batch: Batch, grid: Grid, share: Share, n_pairs: list[int] | None
+    ) -> Iterator[Estimator]:
+        """This rank's `share` of a global batch, ready to be estimated in the block. All ranks of `grid` must do so.
+
+        `n_pairs` is the most that `count_pairs` gives on any rank, or None to attack unlabelled pairs too.
+        """
+        if self.step.device != batch.labelled.device:
+            self.to(batch.labelled.device)
+        adversaries = self.adversaries(model, batch)
+        with _scoring(model, batch) as (precision, rows), nullcontext() if self.is_compiled else eagerly():
+            yield Estimator(
+                precision=precision,
+                adversaries=adversaries,
+                batch=rows,
+                n_pairs=n_pairs or [len(batch) * adversary.n_columns for adversary in adversaries],
+                grid=grid,
+                first_row=share.own.start,
+                seed=self.seed,
+                step=self.step,
+                task_weights=self.task_weights if self.is_shared else None,
+                effort=self.effort,
+                chunk_size=self.chunk_size,
+                widening=max(self._widening, 0) if precision.is_narrow else 0,
+            )
+
+    def estimate(self, model: Model, batch: Batch, grid: Grid, share: Share, n_pairs: list[int] | None) -> Estimate:
+        """Attack a batch, as `estimator_for` takes it, and change no state."""
+        if self.is_compiled:
+            torch.compiler.cudagraph_mark_step_begin()
+        with self.estimator_for(model, batch, grid, share, n_pairs) as estimator:
+            estimate = self._solved(estimator)
+            is_due = self._widening < 0 or self._step % _CHECK_EVERY == 0 or self._step in _EARLY_CHECKS
+            if estimator.precision.is_narrow and is_due:
+                widening = int(needed_widening(estimator, estimate.readings))
+                if widening != estimator.widening:
+                    estimate = self._solved(replace(estimator, widening=widening))
+                estimate = replace(estimate, new_widening=widening)
+        return estimate
 
     def advance(self, estimate: Estimate, counts: Tensor | bool = True) -> None:
         """Move on to the next step's noise, and let λ learn from `estimate` if the step `counts`."""
         self.step.add_(1)
-        self.multiplier.update(estimate.readings.lam, estimate.spending, estimate.least_stiffness, counts)
+        self._step += 1
+        if estimate.new_widening is not None:
+            self._widening = estimate.new_widening
+            self.widening.fill_(estimate.new_widening)
+        self.kernel(Multiplier.update)(self.multiplier, estimate.readings.lam, estimate.totals, counts)
 
     def remember_weights(self, weights: Tensor) -> None:
         """d total / d losses, for the shared adversary's next attack."""
@@ -175,62 +248,43 @@ class RobustLoss(FullPrecision, Stateful):
         shares = shares / shares.mean()
         self.task_weights.copy_(torch.where(shares.isfinite().all(), shares, self.task_weights))
 
-    def adversaries(self, model: Model, batch: Batch) -> list[Adversaries]:
-        """Built again only when the rows change shape."""
-        key = [(tensor.shape[1:], tensor.dtype, tensor.device) for tensor in batch.tensors()]
-        if key != self._built[0]:
-            if self.site.values(batch.x) is None and not all(threat.is_matched for threat in self.threats):
-                raise InputError(
-                    f"a cost or sampler of your own applies to an input, but {self.site.name!r} is not one"
-                )
-            shape, shared = self.site.row_shape(model, batch.x), self.task_weights if self.is_shared else None
-            with torch.inference_mode(False):
-                self._built = key, make_adversaries(self.criterion, self.threats, self.site, shape, batch, shared)
-        return self._built[1]
-
     def plain_total(self, model: Model, batch: Batch) -> Tensor:
         """Each task's unperturbed loss, summed over the labelled rows."""
         losses = self.criterion.all_losses(call_model(model, batch.x), batch.y, len(batch))
         return torch.where(batch.labelled, losses, 0).sum(0)
 
-    def plain_readings(self, losses: Tensor, count: Tensor) -> Readings:
-        zero = torch.zeros_like(losses)
-        return Readings(losses, losses, zero, zero, (count > 0).to(losses.dtype), count.to(losses.dtype))
+    def kernel(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function`, compiled if this loss is."""
+        return compiled(function, self.step.device.type) if self.is_compiled else function
 
     def extra_repr(self) -> str:
-        rho, cost = (
-            ", ".join(dict.fromkeys(str(getattr(threat, key)) for threat in self.threats)) for key in ("rho", "cost")
-        )
-        return f"n_tasks={self.criterion.n_tasks}, rho={rho}, cost={cost}, n_samples={self.n_samples}"
+        rho = ", ".join(dict.fromkeys(str(threat.rho) for threat in self.threats))
+        cost = ", ".join(dict.fromkeys(str(threat.cost) for threat in self.threats))
+        search = f"search_steps={self.effort.search_steps}, n_starts={self.effort.n_starts}"
+        return f"n_tasks={self.criterion.n_tasks}, rho={rho}, cost={cost}, {search}"
 
-    def _weighted(self, objective: SharedObjective, batch: Batch, grid: Grid) -> SharedObjective:
-        """Weights that sum to 1 over the labelled tasks, with each task counted as a mean over its own rows."""
-        counts = grid.sum(torch.cat([objective.attacked(batch), batch.labelled], dim=1).sum(0))
-        weights = self.task_weights * (counts[1:] > 0)
-        return replace(
-            objective, weights=weights / weights.sum().clamp(min=1e-30) * counts[0] / counts[1:].clamp(min=1)
-        )
+    def _solved(self, estimator: Estimator) -> Estimate:
+        """At the running λ, or for a task that has none yet, at the λ that spends this batch's budget."""
+        lam, at = self.multiplier.current(estimator.precision.dtype), self.kernel(Estimator.at)
+        unstarted = self.multiplier.unstarted()
+        if unstarted is not None and (unstarted & (estimator.grid.sum(estimator.batch.labelled.sum(0)) > 0)).any():
+            unsearched = replace(estimator, effort=self.effort._replace(search_steps=0))
+            unmoved = unsearched.at(torch.full_like(lam, 1e10)).totals
+            lam = self.multiplier.solve(lam, unstarted, unmoved, lambda trial: at(estimator, trial).totals)
+        return at(estimator, lam)
 
-    def _solved(self, estimator: Estimator, lam: Tensor) -> Outcome:
-        """At the running λ, or for an adversary that has none yet, at the λ that spends this batch's budget."""
-        tasks = estimator.objective.tasks[: estimator.objective.n_adversaries]
-        own = lam if len(tasks) == len(lam) else lam[tasks]
-        if isinstance(estimator.proposal, StillProposal):
-            return replace(estimator, n_samples=1).at(torch.zeros_like(own))
-        if (unstarted := self.multiplier.unstarted()) is not None and unstarted[tasks].any():
-            guess = estimator.first_stiffness()
-            own = solve(own, guess, unstarted[tasks], estimator.proposal, lambda trial: estimator.at(trial).spending)
-        return estimator.at(own)
+    def _before_load(self, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+        state.setdefault(f"{prefix}widening", torch.tensor(-1))  # format 1 had none
+
+    def _copy_to_host(self, *_: Any) -> None:
+        """These decide what a call does, and reading them from the device would make it wait."""
+        self._step, self._widening = int(self.step), int(self.widening)
 
 
-def _joined(outcomes: list[Outcome], groups: list[Adversaries], lam: Tensor) -> Estimate:
-    """Put the groups' results in the order of the tasks."""
-    draws = [outcome.draws for outcome in outcomes]
-    if len(outcomes) == 1:
-        return Estimate(outcomes[0].readings, outcomes[0].spending, groups[0].proposal.least_stiffness, draws, None)
-    tasks = [task for group in groups for task in group.objective.tasks]
-    order = sorted(range(len(tasks)), key=tasks.__getitem__)
-    readings = Readings(*(torch.cat(parts)[order] for parts in zip(*(o.readings for o in outcomes), strict=True)))
-    spending = Spending(*(torch.cat(parts)[order] for parts in zip(*(o.spending for o in outcomes), strict=True)))
-    least = lam.new_tensor([group.proposal.least_stiffness for group in groups for _ in group.objective.tasks])
-    return Estimate(readings, spending, least[order], draws, order)
+@contextmanager
+def _scoring(model: Model, batch: Batch) -> Iterator[tuple[Precision, Batch]]:
+    """For passes that do not learn. Autograd refuses tensors that were made in inference mode, so those are copied."""
+    precision = Precision.of(model, batch.x)
+    with torch.inference_mode(False), torch.no_grad(), evaluating(model), precision.outside_autocast():
+        yield precision, map_tensors(lambda t: t.clone() if t.is_inference() else t.detach(), batch)
+    torch.clear_autocast_cache()  # a weight that was cast without a graph must not be reused for learning

@@ -1,7 +1,7 @@
 """Counter-based noise: a pure function of seed, step, row and sample, so no layout can change it."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import torch
@@ -47,14 +47,20 @@ class Noise:
         """`rows` are positions in the global batch."""
         return cls(_hash(_hash(seed * _SEED_STRIDE % 2**63, step), rows), dtype)
 
-    def __getitem__(self, rows: slice) -> Self:
-        return replace(self, keys=self.keys[rows])
+    def __getitem__(self, rows: slice | Tensor) -> "Noise":
+        return Noise(self.keys[rows], self.dtype)
+
+    def apart(self) -> "Noise":
+        """A second, independent noise for the same rows."""
+        return Noise(~self.keys, self.dtype)
 
     def normal(self, samples: range | Tensor, size: int) -> Tensor:
         pairs = samples // 2 if isinstance(samples, Tensor) else range(samples.start // 2, (samples.stop + 1) // 2)
         values = _symmetric_uniform(self.keys_of(pairs), size, self.dtype).erfinv_().mul_(math.sqrt(2))
         if isinstance(samples, Tensor):
             return values.mul_((1 - 2 * (samples % 2))[..., None])
+        if samples.start % 2 == 0 and len(samples) == 1:
+            return values
         return torch.stack([values, -values], dim=2).flatten(1, 2).narrow(1, samples.start % 2, len(samples))
 
     def gumbel(self, samples: range) -> Tensor:

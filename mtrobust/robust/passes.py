@@ -1,75 +1,145 @@
-"""The passes through the model that the estimator makes."""
+"""The passes through the model that choose the perturbations: in chunks, and in 16 bits where rounding allows."""
 
 from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from mtrobust.core.batch import Batch, slices
+from mtrobust.core.batch import Batch, concatenate, map_tensors, slices, take
 from mtrobust.core.modes import Model
-from mtrobust.robust.adversary import Adversaries
-from mtrobust.robust.objectives import Scored
+from mtrobust.core.precision import Precision
+from mtrobust.errors import InputError
+from mtrobust.robust.adversary import Adversary, Losses, Pairs
+from mtrobust.robust.proposals.base import Terms
 
-__all__ = ["Passes", "in_data_units"]
+__all__ = ["Passes", "Widening", "automatic_chunk_size"]
 
-_BLOCK_CHUNKS, _BLOCK_VALUES = 16, 2**21
+# The most points, and input values, in one call: for the cache on a CPU, and for memory elsewhere.
+_CHUNK_LIMITS = {"cpu": (2**12, 2**18), "other": (2**17, 2**24)}
+_MOST_SHARING = 8  # tasks that take turns at one forward pass; with more, the calls cost more than that saves
+_MOST_AMPLIFICATION = 1024.0
 
 
-def in_data_units(adversaries: Adversaries, delta: Tensor) -> tuple[Tensor, Tensor]:
-    """The features' moves [rows, copies, features] and the targets' [rows, adversaries, samples, values]."""
-    moves = delta if adversaries.scale is None else delta * adversaries.scale.to(delta.dtype)
-    if not adversaries.proposal.n_targets:
-        return moves.flatten(1, 2), moves.new_empty(*moves.shape[:3], 0)
-    n_features = adversaries.proposal.n_features
-    return moves[..., :n_features].flatten(1, 2).clone(), moves[..., n_features:]
+def automatic_chunk_size(device: torch.device, n_features: int) -> int:
+    points, values = _CHUNK_LIMITS["cpu" if device.type == "cpu" else "other"]
+    return max(min(points, values // n_features), 1)
+
+
+class Widening(IntEnum):
+    """Which passes of a 16-bit model run in float32."""
+
+    NONE = 0
+    VALUES = 1  # those that the robust loss is read from
+    ALL = 2  # the search too
 
 
 @dataclass(frozen=True)
 class Passes:
-    model: Model
-    adversaries: Adversaries
-    chunk_size: int  # the most points in one call; a call always holds one point for each adversary
-    dtype: torch.dtype
+    precision: Precision
+    adversary: Adversary
+    task_weights: Tensor | None  # for a shared adversary
+    chunk_size: int  # the most points in one call
+    widening: int
+
+    def value(self, losses: Losses, terms: Terms) -> Tensor:
+        """What the adversary is after, before the price of its move."""
+        total = (losses.by_task if self.task_weights is None else losses.by_task * self.task_weights).sum(1)
+        return total if losses.class_cost is None else total - terms.lam * losses.class_cost
+
+    def score(self, batch: Batch, terms: Terms, moves: Tensor) -> Losses:
+        """The losses that the robust loss is read from."""
+        return self._losses_in_chunks(batch, terms, moves, self.widening >= Widening.VALUES)
+
+    def probe(self, batch: Batch, terms: Terms, moves: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor | None]:
+        """For the search: the values at `moves`, and their gradients."""
+        if not with_gradient:
+            return self.value(self._losses_in_chunks(batch, terms, moves, self._searches_wide), terms), None
+        losses, gradient = self._gradients(batch, terms, moves)
+        return self.value(losses, terms), gradient
+
+    def origin(self, batch: Batch, pairs: Pairs, terms: Terms) -> tuple[Losses, Tensor]:
+        """Each pair at its own row in the search's precision, and its gradient. `pairs` were picked from `batch`."""
+        adversary, n_pairs = self.adversary, len(pairs.batch)
+        is_cheaper_shared = len(batch) * (1 + adversary.n_columns) < 2 * n_pairs
+        if is_cheaper_shared and adversary.n_columns <= _MOST_SHARING and not adversary.threat.moves_labels:
+            return self._shared_origin(batch, pairs, terms)
+        return self._gradients(pairs.batch, terms, self._still(pairs.batch, terms))
+
+    def unmoved(self, batch: Batch, pairs: Pairs, terms: Terms) -> Losses:
+        """Each pair at its own row, in the precision of `score`."""
+        if len(batch) >= len(pairs.batch) or self.adversary.threat.moves_labels:
+            return self.score(pairs.batch, terms, self._still(pairs.batch, terms))
+        unused = take(terms, slice(len(batch)))  # only a change of class reads them
+        return _of_pairs(self.score(batch, unused, self._still(batch, terms)).as_labelled, pairs)
+
+    def _still(self, batch: Batch, terms: Terms) -> Tensor:
+        return terms.lam.new_zeros(len(batch), self.adversary.proposal.size)
 
     @property
-    def block_size(self) -> int:
-        """The points that are drawn and weighed at once. A row is small beside the model's activations, so a block
-        can hold several chunks, and its many small operations are paid for once."""
-        return max(
-            self.chunk_size, min(_BLOCK_CHUNKS * self.chunk_size, _BLOCK_VALUES // self.adversaries.proposal.size)
-        )
+    def _searches_wide(self) -> bool:
+        return self.widening >= Widening.ALL
 
-    def score(self, batch: Batch, delta: Tensor, stiffness: Tensor) -> Scored:
-        """At the moves `delta` [rows, adversaries, samples, coordinates], which it overwrites, in one call."""
-        features, targets = in_data_units(self.adversaries, delta)
-        output = self.adversaries.site.call(self.model, batch.x, features)
-        return self.adversaries.objective.score(output, batch, targets, stiffness)
+    def _losses(self, batch: Batch, terms: Terms, moves: Tensor, wide: bool) -> Losses:
+        adversary = self.adversary
 
-    def score_in_chunks(self, batch: Batch, delta: Tensor, stiffness: Tensor) -> Scored:
-        chunks = slices(len(batch), self.chunk_size // (delta.shape[1] * delta.shape[2]))
-        if len(chunks) == 1:
-            return self.score(batch, delta, stiffness)
-        values, losses, label_costs = zip(
-            *(self.score(batch[rows], delta[rows], stiffness) for rows in chunks), strict=True
-        )
-        return Scored(torch.cat(values), torch.cat(losses), None if label_costs[0] is None else torch.cat(label_costs))
+        def call(model: Model, x: Any) -> Any:
+            return adversary.site.call(model, x, adversary.feature_moves(moves), adversary.limits)
 
-    def values(self, batch: Batch, delta: Tensor, stiffness: Tensor) -> Tensor:
-        """[rows, adversaries] at one move for each."""
-        return self.score_in_chunks(batch, delta[:, :, None], stiffness).value[..., 0]
+        return adversary.losses(self.precision.run(call, batch.x, wide), batch, moves, terms)
 
-    def gradients(self, batch: Batch, stiffness: Tensor, delta: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
-        """The values [rows, adversaries], the losses [rows, tasks], and the values' gradients in the coordinates."""
+    def _chunks(self, rows: Any, count: int) -> list[Any]:
+        return [rows] if count <= self.chunk_size else [take(rows, part) for part in slices(count, self.chunk_size)]
+
+    def _losses_in_chunks(self, batch: Batch, terms: Terms, moves: Tensor, wide: bool) -> Losses:
+        chunks = self._chunks((batch, terms, moves), len(batch))
+        return concatenate([self._losses(chunk, own_terms, own_moves, wide) for chunk, own_terms, own_moves in chunks])
+
+    def _gradients(self, batch: Batch, terms: Terms, moves: Tensor) -> tuple[Losses, Tensor]:
         parts = []
-        shape = (self.adversaries.objective.n_adversaries, 1, self.adversaries.proposal.size)
-        for rows in slices(len(batch), self.chunk_size // shape[0]):
-            with torch.inference_mode(False), torch.enable_grad():
-                # Autograd refuses tensors that were made in inference mode.
-                chunk = batch[rows].map(lambda tensor: tensor.clone() if tensor.is_inference() else tensor.detach())
-                start = stiffness.new_zeros(len(chunk), *shape) if delta is None else delta[rows, :, None].clone()
-                scored = self.score(chunk, start.requires_grad_().clone(), stiffness.clone())
-                total = scored.value.sum() + 0 * start[0, 0, 0, 0]  # differentiable even if the model ignores its input
-                (gradient,) = torch.autograd.grad(total, start)
-            parts.append((scored.value.detach()[..., 0], scored.losses.detach()[..., 0], gradient[:, :, 0]))
-        values, losses, gradient = map(torch.cat, zip(*parts, strict=True))
-        return values, losses, gradient.masked_fill_(~self.adversaries.objective.attacked(batch)[..., None], 0)
+        for chunk, own_terms, own_moves in self._chunks((batch, terms, moves), len(batch)):
+            with torch.enable_grad():
+                leaf = own_moves.detach().requires_grad_()
+                losses = self._losses(chunk, own_terms, leaf, self._searches_wide)
+                gradient = self._gradient(self.value(losses, own_terms), leaf, keep_graph=False)
+            parts.append((map_tensors(Tensor.detach, losses), gradient))
+        return concatenate(parts)
+
+    def _shared_origin(self, batch: Batch, pairs: Pairs, terms: Terms) -> tuple[Losses, Tensor]:
+        """One forward pass over the rows, and a backward pass for each task."""
+        tasks, parts = self.adversary.tasks, []
+        for chunk in self._chunks(batch, len(batch)):
+            with torch.enable_grad():
+                leaf = self._still(chunk, terms).requires_grad_()
+                losses = self._losses(
+                    chunk, terms, leaf, self._searches_wide
+                ).as_labelled  # `terms` are for a class change
+                gradients = [self._gradient(losses[:, task], leaf, keep_graph=task != tasks[-1]) for task in tasks]
+            parts.append((losses.detach(), torch.stack(gradients, dim=1)))
+        by_row, gradient = concatenate(parts)
+        return _of_pairs(by_row, pairs), gradient.flatten(0, 1).index_select(0, pairs.row * len(tasks) + pairs.column)
+
+    def _gradient(self, values: Tensor, leaf: Tensor, keep_graph: bool) -> Tensor:
+        if not values.requires_grad:  # the model ignores its input
+            return torch.zeros_like(leaf)
+        # A small loss has a small gradient, which float16 would round to 0.
+        amplify = self.precision.may_underflow
+        factor = (1 / values.detach().abs()).clamp(max=_MOST_AMPLIFICATION) if amplify else torch.ones_like(values)
+        try:
+            (gradient,) = torch.autograd.grad(values, leaf, factor, retain_graph=keep_graph, allow_unused=True)
+        except RuntimeError as error:
+            if "use_reentrant" not in str(error):
+                raise
+            raise InputError(
+                "the search needs the gradient of the model's input, which reentrant activation checkpointing "
+                "cannot give: pass use_reentrant=False to torch.utils.checkpoint"
+            ) from None
+        if gradient is None:
+            return torch.zeros_like(leaf)
+        return (gradient / factor[:, None] if amplify else gradient).nan_to_num(0, 0, 0)
+
+
+def _of_pairs(losses_by_row: Tensor, pairs: Pairs) -> Losses:
+    own = torch.where(pairs.batch.labelled, losses_by_row[pairs.row], 0)
+    return Losses(own, own, None)

@@ -1,17 +1,29 @@
 """Where a perturbation enters the model, and which values it may move how far."""
 
-from collections.abc import Mapping
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from mtrobust.core.batch import map_tensors, repeat_rows, tensors_in
-from mtrobust.core.modes import Model, call_model
+from mtrobust.core.batch import take, tensors_in
+from mtrobust.core.modes import Model, call_model, eagerly
 from mtrobust.errors import InputError
 
-__all__ = ["Site"]
+__all__ = ["Limits", "Site", "over_row"]
+
+
+class Limits(NamedTuple):
+    """The bounds of each feature."""
+
+    low: Tensor
+    high: Tensor
+
+    def around(self, values: Tensor) -> "Limits":
+        """For each row of `values`. A value that is outside may stay where it is."""
+        return Limits(torch.minimum(self.low, values), torch.maximum(self.high, values))
 
 
 @dataclass
@@ -56,8 +68,7 @@ class Site:
         key = tuple(tensor.shape[1:] for tensor in tensors_in(x))
         if key not in self._shapes:
             seen: list[Any] = []
-            with self._module(model).register_forward_hook(lambda _, __, output: seen.append(output)):
-                call_model(model, map_tensors(lambda tensor: tensor[:1], x))
+            self._call_with_hook(model, take(x, slice(1)), lambda _, __, output: seen.append(output))
             if len(seen) != 1 or not isinstance(seen[0], Tensor) or len(seen[0]) != 1:
                 raise InputError(f"{self.name!r} must run once in a forward pass, and return one tensor [rows, ...]")
             self._shapes[key] = seen[0].shape[1:]
@@ -77,50 +88,49 @@ class Site:
             return None
         return ~fixed.view(*fixed.shape, *[1] * (1 + len(shape) - fixed.dim())).expand(-1, *shape).flatten(1)
 
-    def blocked(self, x: Any, direction: Tensor) -> Tensor | None:
-        """[rows, tasks, features]: values that sit on a bound and are pushed against it."""
-        if self.bounds is None or (values := self.values(x)) is None:
+    def limits(self, shape: torch.Size, device: torch.device, dtype: torch.dtype) -> Limits | None:
+        if self.bounds is None:
             return None
-        flat = values.reshape(len(values), 1, -1)
-        low, high = self._limits(values)
-        return torch.where(direction > 0, flat >= high, flat <= low)
+        low, high = (over_row(bound, shape, "bounds").to(device, dtype) for bound in self.bounds)
+        return Limits(low, high)
 
-    def call(self, model: Model, x: Any, moves: Tensor) -> Any:
-        """The model's output for `moves` [rows, copies, features], which it overwrites, as rows × copies points."""
-        n_rows, copies, _ = moves.shape
+    def call(self, model: Model, x: Any, moves: Tensor, limits: Limits | None) -> Any:
+        """The model's output with each row moved by `moves` [rows, features]."""
         values = self.values(x)
         if values is None:
 
             def add(_: nn.Module, __: Any, output: Tensor) -> Tensor:
-                return output + moves.reshape(output.shape)
+                return (output + moves.reshape(output.shape)).to(output.dtype)
 
-            with self._module(model).register_forward_hook(add):
-                return call_model(model, map_tensors(lambda tensor: repeat_rows(tensor, copies), x))
-        flat = values.reshape(n_rows, 1, -1)
-        points = moves.add_(flat)
-        if self.bounds is not None:
-            low, high = self._limits(values)
-            points = points.clamp(torch.minimum(low, flat), torch.maximum(high, flat))  # a value outside may stay
-        points = points.to(values.dtype).reshape(-1, *values.shape[1:])
-        if self.name is None:
-            return model(points)
-        others = {key: value for key, value in x.items() if key != self.name}
-        return model(**map_tensors(lambda tensor: repeat_rows(tensor, copies), others), **{self.name: points})
+            return self._call_with_hook(model, x, add)
+        flat = values.reshape(moves.shape)
+        points = flat + moves
+        if limits is not None and flat.requires_grad:
+            points = points.clamp(*limits.around(flat))
+        elif limits is not None:  # the search wants the model's own gradient there, and sees to the bounds itself
+            with torch.no_grad():
+                points.clamp_(*limits.around(flat))
+        points = points.to(values.dtype).view(values.shape)
+        return model(points) if self.name is None else model(**{**x, self.name: points})
 
-    def _limits(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        assert self.bounds is not None
-        low, high = self.bounds = (self.bounds[0].to(values.device), self.bounds[1].to(values.device))
-        return over_row(low.to(values.dtype), values.shape[1:], "bounds"), over_row(
-            high.to(values.dtype), values.shape[1:], "bounds"
-        )
+    def _call_with_hook(self, model: Model, x: Any, hook: Callable[..., Tensor | None]) -> Any:
+        # As `register_forward_hook` does it, which `torch.compile` cannot follow. Its own keys count up from 0.
+        module = self._module(model)
+        own_hooks = module._forward_hooks
+        module._forward_hooks = OrderedDict([*own_hooks.items(), (-1, hook)])
+        try:
+            with eagerly():
+                return call_model(model, x)
+        finally:
+            module._forward_hooks = own_hooks
 
     def _module(self, model: Model) -> nn.Module:
         # Engines wrap the model, so the name may have gained a prefix.
         modules = model.named_modules() if isinstance(model, nn.Module) else []
-        matches = [(name.count("."), module) for name, module in modules if f".{name}".endswith(f".{self.name}")]
+        matches = {name: module for name, module in modules if f".{name}".endswith(f".{self.name}")}
         if not matches:
             raise InputError(f"perturb must name a submodule of the model or an entry of x, found {self.name!r}")
-        return min(matches, key=lambda match: match[0])[1]
+        return matches[sorted(matches, key=lambda name: name.count("."))[0]]
 
 
 def over_row(values: Tensor, shape: torch.Size, name: str) -> Tensor:

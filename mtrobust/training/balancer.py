@@ -1,6 +1,6 @@
 """Turns the tasks' losses into weights, and trains the weighting's own parameters outside the engine."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from mtrobust.errors import InputError
 from mtrobust.training.config import TrainConfig
 from mtrobust.weighting import UW, UWSO, EqualWeights, FixedWeights
 
-__all__ = ["Balancer", "configured_weighting"]
+__all__ = ["Balancer", "Weighed", "configured_weighting"]
 
 _BETAS = (0.9, 0.999)
 
@@ -25,6 +25,12 @@ def configured_weighting(config: TrainConfig, n_tasks: int) -> nn.Module:
     return UW(n_tasks) if config.weighting == "uw" else EqualWeights(n_tasks)
 
 
+class Weighed(NamedTuple):
+    losses: Tensor
+    weights: Tensor  # d total / d losses
+    gradients: list[Tensor]  # of the weighting's own parameters
+
+
 class Balancer(nn.Module, Stateful):
     """Every rank feeds this the same losses, so its state stays identical everywhere with no communication.
 
@@ -35,6 +41,7 @@ class Balancer(nn.Module, Stateful):
     moments: Tensor  # [3, elements]: Adam's two means, and the count of steps
     losses: Tensor  # the latest of each task, to stand in while it has no label: 0 would mislead a non-linear weighting
     weights: Tensor
+    learning_rate: Tensor
 
     def __init__(self, weighting: nn.Module, n_tasks: int, dtype: torch.dtype) -> None:
         super().__init__()
@@ -43,8 +50,8 @@ class Balancer(nn.Module, Stateful):
         self.register_buffer("moments", torch.zeros(3, sum(map(torch.numel, self._trained)), dtype=dtype))
         self.register_buffer("losses", torch.ones(n_tasks, dtype=dtype))
         self.register_buffer("weights", torch.ones(n_tasks, dtype=dtype))
+        self.register_buffer("learning_rate", torch.zeros((), dtype=dtype), persistent=False)
         self.is_linear = type(weighting) in (UW, FixedWeights, EqualWeights)
-        self._gradients: list[Tensor] = []
 
     def reset(self) -> None:
         self.moments.zero_()
@@ -53,16 +60,15 @@ class Balancer(nn.Module, Stateful):
         if isinstance(self.weighting, Stateful):
             self.weighting.reset()
 
-    def weigh(self, losses: Tensor, n_labelled: Tensor) -> Tensor:
-        """d total / d losses. The gradient of the weighting's parameters is kept for `learn`."""
-        self._latest = torch.where(n_labelled > 0, losses.detach(), self.losses).requires_grad_()
-        total = self.weighting(self._latest)
+    def weigh(self, losses: Tensor, n_labelled: Tensor) -> Weighed:
+        latest = torch.where(n_labelled > 0, losses.detach(), self.losses)
+        if self.is_linear:
+            return Weighed(latest, self.weighting.weights, self.weighting.gradients(latest) if self._trained else [])
+        total = self.weighting(latest.requires_grad_())
         if total.dim():
             raise InputError(f"the weighting must return one number, found shape {tuple(total.shape)}")
-        self._weights, *self._gradients = torch.autograd.grad(
-            total, [self._latest, *self._trained], allow_unused=True, materialize_grads=True
-        )
-        return self._weights
+        weights, *gradients = torch.autograd.grad(total, [latest, *self._trained], materialize_grads=True)
+        return Weighed(latest.detach(), weights, gradients)
 
     def current(self) -> dict[str, Tensor]:
         """What is logged for each task."""
@@ -70,18 +76,20 @@ class Balancer(nn.Module, Stateful):
         return {"weight": self.weights} | ({} if log_var is None else {"sigma2": log_var.detach().exp()})
 
     @torch.no_grad()
-    def learn(self, active: Tensor, learning_rate: float) -> None:
+    def learn(self, weighed: Weighed, active: Tensor) -> None:
         """Step the parameters of the `active` tasks; one that is not per task moves if any task is active."""
-        torch.where(active, self._latest, self.losses, out=self.losses)
-        torch.where(active, self._weights, self.weights, out=self.weights)
+        self.losses.copy_(torch.where(active, weighed.losses, self.losses))
+        self.weights.copy_(torch.where(active, weighed.weights, self.weights))
         if not self._trained:
             return
         masks = [active if p.shape == active.shape else active.any().expand(p.numel()) for p in self._trained]
-        moving, gradient = torch.cat(masks), torch.cat([gradient.flatten() for gradient in self._gradients])
+        moving, gradient = torch.cat(masks), torch.cat([gradient.flatten() for gradient in weighed.gradients])
         mean, square, count = self.moments
         moved = [mean.lerp(gradient, 1 - _BETAS[0]), square.lerp(gradient.square(), 1 - _BETAS[1]), count + 1]
-        torch.where(moving, torch.stack(moved), self.moments, out=self.moments)
+        self.moments.copy_(torch.where(moving, torch.stack(moved), self.moments))
         step = mean / (1 - _BETAS[0] ** count) / ((square / (1 - _BETAS[1] ** count)).sqrt() + 1e-8)
-        steps = torch.where(moving, step, 0).split([parameter.numel() for parameter in self._trained])
+        steps = torch.where(moving, self.learning_rate * step, 0).split(
+            [parameter.numel() for parameter in self._trained]
+        )
         for parameter, part in zip(self._trained, steps, strict=True):
-            parameter.sub_(part.view_as(parameter), alpha=learning_rate)
+            parameter.sub_(part.view_as(parameter))

@@ -10,12 +10,14 @@ from torch import Tensor, nn
 
 from mtrobust.core.batch import map_tensors
 from mtrobust.core.modes import evaluating
+from mtrobust.core.precision import Precision
 from mtrobust.core.tasks import Task
 from mtrobust.data.loader import fingerprint
 from mtrobust.data.sources import Source
 from mtrobust.errors import InputError
+from mtrobust.robust.checks import require_independent_rows
+from mtrobust.robust.costs import parse_cost
 from mtrobust.robust.loss import RobustLoss
-from mtrobust.robust.specs import parse_cost
 from mtrobust.training.config import TrainConfig
 
 __all__ = ["configured_loss", "describe_run", "full_precision_dtype", "try_out"]
@@ -29,6 +31,8 @@ def configured_loss(tasks: Sequence[Task], config: TrainConfig, geometry: Mappin
         raise InputError(f"the cost is given twice: as {geometry['cost']}, and as {config.cost} in the config")
     names = (
         "rho",
+        "search_steps",
+        "n_starts",
         "n_samples",
         "epsilon",
         "noise_scale",
@@ -57,16 +61,18 @@ def full_precision_dtype(model: nn.Module) -> torch.dtype:
 
 
 def try_out(model: nn.Module, robust: RobustLoss, source: Source) -> bool:
-    """Put two rows through the model and the losses, so that a mismatch shows before anything is written.
+    """Put a few rows through the model and the losses, so that a mismatch shows before anything is written.
 
     Returns whether the inputs can be shifted, which plain training does not need.
     """
     device = next(model.parameters()).device
-    batch = robust.criterion.read(*source.fetch(np.arange(2) % len(source))).map(lambda tensor: tensor.to(device))
+    batch = robust.criterion.read(*source.fetch(np.arange(4) % len(source))).to(device)
     with torch.no_grad(), evaluating(model):
         robust.plain_total(model, batch)
         try:
             robust.adversaries(model, batch)
+            if robust.is_plain:  # as the stress test would refuse it
+                require_independent_rows(Precision.of(model, batch.x), robust.criterion, batch)
         except InputError:
             if robust.is_plain:
                 return False

@@ -12,7 +12,7 @@ __all__ = ["TrainConfig"]
 # These change how a run is carried out and not what it computes, so a resumed run may change them.
 _OPERATIONAL = {
     *("output", "sample_parallel", "accumulation", "chunk_size", "workers", "precision", "gather_once", "compile"),
-    *("stress_radii", "stress_batches"),
+    *("stress_radii", "stress_batches", "audit_batches"),
     *("log_every", "checkpoint_every", "checkpoint_minutes", "stop_after", "wandb", "wandb_project", "quiet"),
 }
 
@@ -27,15 +27,19 @@ class TrainConfig:
     One value, or one for each task."""
     cost: str | tuple[str, ...] = "t-NC-2-2"
     """The transport cost: t-NC-k-p, or t-NLC-k-p-kappa to move targets too, for the norm k and the power p.
-    One spec, or one for each task."""
+    With p = inf every row stays in its own ball. One spec, or one for each task."""
     normalized: bool = False
     """Divides an NLC cost by 1 + kappa."""
     adversary: Literal["per-task", "shared"] = "per-task"
     """shared has one perturbation attack the weighted sum of the tasks, so that many tasks cost no more than one."""
-    n_samples: int = 8
-    """Perturbations for each row and task, over all ranks."""
+    search_steps: int | None = None
+    """Gradients in one search for a row's worst case. None is 3."""
+    n_starts: int = 1
+    """Searches for each row and task, over all ranks."""
+    n_samples: int | None = None
+    """Perturbations drawn at each search's peak. None is 1, or 8 with a cost of your own."""
     epsilon: float | None = None
-    """The temperature, in the loss's units. None is 0.1 rho / features."""
+    """The temperature, in the loss's units. None follows lambda, rho and the row's size."""
     noise_scale: float | None = None
     """The spread of the reference law. None keeps it inside the radius."""
     lam: float | None = None
@@ -75,21 +79,23 @@ class TrainConfig:
     """The validation metric that picks the model kept in best/, such as val_rmse/NOX. Accuracy is maximised."""
     patience: int | None = None
     """Stops after this many validations without a better model."""
+    audit_batches: int = 2
+    """Validation batches that a much stronger search attacks, for val_robust_loss and search_quality. 0 skips it."""
     stress_radii: tuple[float, ...] = (0.05, 0.1, 0.2, 0.4)
     """The shifts, besides rho, under which the final model is tested on validation data."""
     stress_batches: int = 4
     """Validation batches in that test. 0 skips it."""
 
     sample_parallel: int | None = None
-    """Ranks that share rows and split the samples. None picks the grid with the least work."""
+    """Ranks that share rows and split the starts and samples. None picks the grid with the least work."""
     accumulation: int | None = None
     """Micro-batches in one step. None takes Accelerate's setting."""
     precision: Literal["no", "bf16", "fp16"] | None = None
     """Mixed precision. None takes Accelerate's setting."""
     chunk_size: int | None = None
-    """The most points in one scoring call. Lower it if scoring runs out of memory."""
+    """The most points in one call of the model while searching and scoring. Lower it if those run out of memory."""
     compile: bool = False
-    """Compiles the scoring passes. It takes some 20 s to start, so measure whether it pays."""
+    """Compiles the step, as CUDA graphs on a GPU. It takes a minute to start, and pays for small models."""
     gather_once: bool | None = None
     """Under FSDP2 and ZeRO 3, gather the whole model once a step for scoring. None does so if there is room."""
     workers: int = 0
@@ -124,10 +130,10 @@ class TrainConfig:
             require_number(name, getattr(self, name))
         for name in (
             *("n_samples", "steps", "batch_size", "eval_every", "patience", "sample_parallel", "accumulation"),
-            *("chunk_size", "log_every", "checkpoint_every", "stop_after"),
+            *("search_steps", "n_starts", "chunk_size", "log_every", "checkpoint_every", "stop_after"),
         ):
             require_count(name, getattr(self, name))
-        for name in ("seed", "workers", "stress_batches"):
+        for name in ("seed", "workers", "stress_batches", "audit_batches"):
             require_count(name, getattr(self, name), minimum=0)
         for name, limit in {"warmup": 1, "log_every": 50, "seed": 2**32 - 1}.items():
             if getattr(self, name) > limit:

@@ -20,7 +20,8 @@ from accelerate import (
 )
 from accelerate.utils import is_deepspeed_available, parse_flag_from_env
 
-from mtrobust.core.grid import Grid, ceil_div
+from mtrobust.core.batch import ceil_div
+from mtrobust.core.grid import Grid
 from mtrobust.errors import InputError, TrainingError
 
 __all__ = ["Launch", "join_launch", "pick_sample_parallel"]
@@ -28,11 +29,11 @@ __all__ = ["Launch", "join_launch", "pick_sample_parallel"]
 Result = TypeVar("Result")
 
 
-def pick_sample_parallel(n_ranks: int, batch_size: int, n_samples: int) -> int:
-    """Splitting rows needs less traffic, so split samples only where ranks would otherwise idle."""
+def pick_sample_parallel(n_ranks: int, batch_size: int, n_draws: int) -> int:
+    """Splitting rows needs less traffic, so split a row's starts and samples only where ranks would otherwise idle."""
 
     def work(sample: int) -> float:
-        points = ceil_div(batch_size, n_ranks // sample) * ceil_div(n_samples, sample)
+        points = ceil_div(batch_size, n_ranks // sample) * ceil_div(n_draws, sample)
         return points * (1.1 if sample > 1 else 1)
 
     return min((sample for sample in range(1, n_ranks + 1) if n_ranks % sample == 0), key=work)
@@ -52,7 +53,7 @@ class Launch:
         self._control = dist.new_group(backend="gloo") if self.n_ranks > 1 else None
         if self.n_ranks > 1 and self.device.type == "cpu":
             # gloo's threads can abort a process that exits under them. NCCL's teardown could wait for a dead rank.
-            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+            atexit.register(self._leave)
         self._grids: dict[int, Grid] = {}
 
     def grid(self, sample: int) -> Grid:
@@ -96,6 +97,11 @@ class Launch:
             dist.all_gather_object(values, value, group=self._control)
         return values
 
+    def _leave(self) -> None:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        self._control = None  # a group's threads end only with the last reference to it
+
 
 @cache
 def join_launch() -> Launch:
@@ -114,7 +120,7 @@ def _start_accelerator() -> Accelerator:
     if deepspeed:
         _prepare_deepspeed_launch(no_gpu)
         handlers += [InitProcessGroupKwargs(backend="gloo")] if no_gpu else []
-    # The engine applies mixed precision itself: Accelerate's would reach the scoring passes too.
+    # The engine applies mixed precision itself: Accelerate's could not be turned off for a pass that needs float32.
     # Without `cpu`, ranks that find no GPU would each train alone.
     try:
         accelerator = Accelerator(cpu=no_gpu and not deepspeed, mixed_precision="no", kwargs_handlers=handlers)

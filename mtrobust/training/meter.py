@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from mtrobust.core.stateful import Stateful
 from mtrobust.errors import TrainingError
-from mtrobust.robust.estimate import Readings
+from mtrobust.robust.estimator import Readings
 
 __all__ = ["MAX_SKIPPED_IN_A_ROW", "Meter"]
 
@@ -17,6 +17,7 @@ _AVERAGED = ("robust_loss", "loss", "budget_used", "ess")
 
 class Meter(nn.Module, Stateful):
     sums: Tensor  # [averaged + 1, tasks], over the applied steps in which the task had a label; last, their count
+    epsilon: Tensor  # as of the latest such step
     skipped: Tensor  # steps skipped in all, and since the last applied one
     non_finite: Tensor  # the tasks whose loss was not finite in the latest step
 
@@ -24,6 +25,7 @@ class Meter(nn.Module, Stateful):
         super().__init__()
         self.names = names
         self.register_buffer("sums", torch.zeros(len(_AVERAGED) + 1, len(names), dtype=dtype))
+        self.register_buffer("epsilon", torch.zeros(len(names), dtype=dtype))
         self.register_buffer("skipped", torch.zeros(2, dtype=torch.int64))
         self.register_buffer("non_finite", torch.zeros(len(names), dtype=torch.bool))
 
@@ -33,14 +35,16 @@ class Meter(nn.Module, Stateful):
 
     def add(self, readings: Readings, applied: Tensor) -> None:
         values = torch.stack([*(getattr(readings, name) for name in _AVERAGED), torch.ones_like(readings.loss)])
-        skipped = ~applied
-        self.sums.add_(torch.where(applied & (readings.n_labelled > 0), values, 0))
-        self.skipped.add_(skipped)[1].mul_(skipped)
-        torch.logical_not(readings.robust_loss.isfinite(), out=self.non_finite)
+        counts, (in_all, in_a_row) = applied & (readings.n_labelled > 0), self.skipped
+        self.sums.add_(torch.where(counts, values, 0))
+        self.epsilon.copy_(torch.where(counts, readings.epsilon, self.epsilon))
+        self.skipped.copy_(torch.stack([in_all + ~applied, torch.where(applied, 0, in_a_row + 1)]))
+        self.non_finite.copy_(~readings.robust_loss.isfinite())
 
     def take_row(self, current: dict[str, Tensor]) -> dict[str, float]:
         """The means since the last row, and the `current` values, under keys like "loss/<task>"."""
-        columns = dict(zip(_AVERAGED, self.sums[:-1] / self.sums[-1].clamp(min=1), strict=True)) | current
+        columns = dict(zip(_AVERAGED, self.sums[:-1] / self.sums[-1].clamp(min=1), strict=True))
+        columns |= current | {"epsilon": self.epsilon}
         self.sums.zero_()
         return {
             f"{key}/{name}": value

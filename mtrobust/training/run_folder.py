@@ -90,6 +90,8 @@ class RunFolder:
         record = read_run(self.path)
         # A setting that is newer than the run cannot have been changed by it.
         settings = {key: value for key, value in identity["settings"].items() if key in record["identity"]["settings"]}
+        if record["format_version"] == 1 and settings["n_samples"] is None:
+            settings["n_samples"] = record["identity"]["settings"]["n_samples"]  # it stored its default as a number
         if changes := list(_differences(record["identity"], {**identity, "settings": settings}, "")):
             more = f"; and {len(changes) - 3} more" if len(changes) > 3 else ""
             raise InputError(

@@ -1,6 +1,6 @@
-"""One training step: score, weigh, learn. The host never waits for the device here."""
+"""One training step: attack, weigh, learn, keep the books. The host never waits for the device here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,13 +9,14 @@ from torch import Tensor
 
 from mtrobust.core.batch import Batch
 from mtrobust.core.grid import Grid, Share
+from mtrobust.core.modes import Model, evaluating
 from mtrobust.data.loader import seed_for
-from mtrobust.robust.estimate import Readings
+from mtrobust.robust.estimator import Estimate, Readings
 from mtrobust.robust.loss import RobustLoss
-from mtrobust.robust.scoring import for_scoring
-from mtrobust.training.balancer import Balancer
+from mtrobust.training.balancer import Balancer, Weighed
 from mtrobust.training.config import TrainConfig
 from mtrobust.training.engines import Engine
+from mtrobust.training.meter import Meter
 
 __all__ = ["Step"]
 
@@ -25,73 +26,91 @@ class Step:
     engine: Engine
     robust: RobustLoss
     balancer: Balancer
+    meter: Meter
     grid: Grid
     config: TrainConfig
 
-    def __call__(self, number: int, batch: Batch, share: Share) -> tuple[Readings, Tensor]:
-        """Returns the batch's readings, and whether the step was finite and so applied: the same on every rank."""
-        self._number = number
+    def __call__(self, number: int, batch: Batch, share: Share) -> None:
+        """`batch` is still on the host, where counting its labels is free."""
         rate = self.config.learning_rate_share(number)
-        run = self._plain if self.robust.is_plain else self._robust
-        readings, applied = run(batch, share, partial(self._learn, rate * self.config.learning_rate))
-        self.balancer.learn(applied & (readings.n_labelled > 0), rate * self.config.weighting_learning_rate)
-        return readings, applied
+        self.engine.learning_rate.fill_(rate * self.config.learning_rate)
+        self.balancer.learning_rate.fill_(rate * self.config.weighting_learning_rate)
+        if not self.balancer.is_linear:
+            self._seed(number, stream=0)  # a weighting may be random, and must then be so alike on every rank
+        if self.robust.is_plain:
+            self._plain(number, batch.to(self.engine.launch.device))
+        else:
+            self._robust(number, batch, share)
 
-    def _robust(self, batch: Batch, share: Share, learn: Callable[..., Tensor]) -> tuple[Readings, Tensor]:
-        with self.engine.scorer() as scorer:
-            estimate = self.robust.estimate(scorer, batch, self.grid, share)
-        losses = estimate.readings.robust_loss
-        weights = (
-            self._weigh(losses, estimate.readings.n_labelled) + 0 * losses
-        )  # a non-finite loss must spoil the step
-        applied = learn(
-            estimate.batch, lambda rows: estimate.surrogate(self.engine.learner, estimate.batch, rows) @ weights
-        )
-        self.robust.advance(estimate, applied)
-        if self.robust.is_shared:
-            self.robust.remember_weights(torch.where(applied, weights, torch.nan))
-        return estimate.readings, applied
+    def _robust(self, number: int, batch: Batch, share: Share) -> None:
+        engine, robust = self.engine, self.robust
+        n_pairs = engine.launch.highest(robust.count_pairs(batch.labelled))
+        batch = batch.to(engine.launch.device)
+        with engine.scorer() as scorer, engine.autocast():
+            estimate = robust.estimate(scorer, batch, self.grid, share, n_pairs)
+        readings = estimate.readings
+        weighed = self._weigh(readings.robust_loss, readings.n_labelled)
+        n_parts, weighted = estimate.n_parts(engine.accumulation), self._learning_kernel(_weighted_surrogate)
+        parts = [partial(weighted, estimate, engine.learner, batch, weighed, part, n_parts) for part in range(n_parts)]
+        applied = self._learn(number, parts)
+        robust.advance(estimate, applied)
+        robust.kernel(Step._keep_books)(self, readings, weighed, applied)
 
-    def _plain(self, batch: Batch, share: Share, learn: Callable[..., Tensor]) -> tuple[Readings, Tensor]:
+    def _plain(self, number: int, batch: Batch) -> None:
         count = self.grid.sum(batch.labelled.sum(0))
         divisor, totals = count.clamp(min=1), torch.zeros_like(self.balancer.losses)
+        micro_batches = [batch[rows] for rows in batch.micro_batches(self.engine.accumulation)]
         # A linear weighting's weights are known before the losses are. Any other costs a pass to find them.
         if self.balancer.is_linear:
             weights = self.balancer.weighting.weights / divisor
         else:
-            weights = self._weigh(self._plain_totals(batch) / divisor, count) / divisor
+            with self.engine.scorer() as scorer, self.engine.autocast(), torch.no_grad(), evaluating(scorer):
+                found = torch.stack([self.robust.plain_total(scorer, part) for part in micro_batches]).sum(0)
+            weighed = self._weigh(self.grid.sum(found) / divisor, count)
+            weights = weighed.weights / divisor
 
-        def weighted(rows: slice) -> Tensor:
-            total = self.robust.plain_total(self.engine.learner, batch[rows])
+        def weighted(part: Batch) -> Tensor:
+            total = self._learning_kernel(RobustLoss.plain_total)(self.robust, self.engine.learner, part)
             totals.add_(total.detach())
             return total @ weights
 
-        applied = learn(batch, weighted)
+        applied = self._learn(number, [partial(weighted, part) for part in micro_batches])
         losses = self.grid.sum(totals) / divisor
         if self.balancer.is_linear:
-            self.balancer.weigh(losses, count)
-        return self.robust.plain_readings(losses, count), applied
+            weighed = self._weigh(losses, count)
+        self.robust.kernel(Step._keep_books)(self, Readings.of_plain(losses, count), weighed, applied)
 
-    def _plain_totals(self, batch: Batch) -> Tensor:
-        with self.engine.scorer() as scorer, for_scoring(scorer, self.engine.launch.device):
-            parts = [
-                self.robust.plain_total(scorer, batch[rows]) for rows in batch.micro_batches(self.engine.accumulation)
-            ]
-        return self.grid.sum(torch.stack(parts).sum(0))
+    def _weigh(self, losses: Tensor, n_labelled: Tensor) -> Weighed:
+        weigh = self.robust.kernel(Balancer.weigh) if self.balancer.is_linear else Balancer.weigh
+        return weigh(self.balancer, losses, n_labelled)
 
-    def _weigh(self, losses: Tensor, n_labelled: Tensor) -> Tensor:
-        if not self.balancer.is_linear:
-            self._seed(stream=0)  # a weighting may be random, and must then be so alike on every rank
-        return self.balancer.weigh(losses, n_labelled)
+    def _learning_kernel(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """An engine that spans ranks talks to them in the middle of its passes, so they cannot be one graph."""
+        return self.robust.kernel(function) if self.grid.size == 1 else function
 
-    def _learn(self, learning_rate: float, batch: Batch, loss_of: Callable[[slice], Tensor]) -> Tensor:
-        self._seed(stream=1 + self.grid.rank)  # for dropout
-        micro_batches = batch.micro_batches(self.engine.accumulation)
-        return self.engine.learn([partial(loss_of, rows) for rows in micro_batches], learning_rate)
+    def _learn(self, number: int, losses: Sequence[Callable[[], Tensor]]) -> Tensor:
+        """Returns whether the step was finite and so applied, which is the same on every rank."""
+        self._seed(number, stream=1 + self.grid.rank)  # for dropout
+        return self.engine.learn(losses)
 
-    def _seed(self, stream: int) -> None:
+    @torch.no_grad()
+    def _keep_books(self, readings: Readings, weighed: Weighed, applied: Tensor) -> None:
+        self.balancer.learn(weighed, applied & (readings.n_labelled > 0))
+        self.meter.add(readings, applied)
+        if self.robust.is_shared:
+            self.robust.remember_weights(torch.where(applied, weighed.weights, torch.nan))
+
+    def _seed(self, number: int, stream: int) -> None:
         """With the generators seeded by step, a checkpoint needs no generator state, and fits any number of ranks."""
-        seed, device = seed_for(self.config.seed, self._number, stream), self.engine.launch.device
+        seed, device = seed_for(self.config.seed, number, stream), self.engine.launch.device
         torch.default_generator.manual_seed(seed)
-        if device.type != "cpu":
+        if device.type not in ("cpu", "meta"):
             torch.get_device_module(device).manual_seed(seed)
+
+
+def _weighted_surrogate(
+    estimate: Estimate, model: Model, batch: Batch, weighed: Weighed, part: int, n_parts: int
+) -> Tensor:
+    # A robust loss that is not finite must spoil the step, even if the points that were drawn are harmless.
+    weights = torch.where(estimate.readings.robust_loss.isfinite(), weighed.weights, torch.nan)
+    return (estimate.surrogate(model, batch, part, n_parts) * weights).sum()

@@ -11,8 +11,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from mtrobust.console import say
+from mtrobust.core.batch import ceil_div
 from mtrobust.core.criteria import TaskCriterion
-from mtrobust.core.grid import ceil_div
 from mtrobust.core.tasks import Task
 from mtrobust.data.encoded import EncodedDataset
 from mtrobust.data.loader import Loader
@@ -20,8 +20,10 @@ from mtrobust.data.order import BatchOrder
 from mtrobust.data.sources import Source, open_source
 from mtrobust.errors import InputError
 from mtrobust.evaluation.assessment import assess_loaded
+from mtrobust.evaluation.audit import audit, find_candidates
 from mtrobust.evaluation.metrics import Metrics, measure
-from mtrobust.reporting.progress import Progress, print_summary
+from mtrobust.records import read_evaluation
+from mtrobust.reporting.progress import Progress, print_summary, print_worst_case
 from mtrobust.reporting.tracking import Tracker
 from mtrobust.storage import load_tensors, save_tensors
 from mtrobust.training.balancer import Balancer, configured_weighting
@@ -32,7 +34,7 @@ from mtrobust.training.export import MODEL_FILE, describe_model
 from mtrobust.training.launch import join_launch, pick_sample_parallel
 from mtrobust.training.meter import Meter
 from mtrobust.training.run_folder import RunFolder
-from mtrobust.training.selection import Best, require_metric, validation_row
+from mtrobust.training.selection import Best, audit_row, require_metric, validation_row
 from mtrobust.training.step import Step
 from mtrobust.training.stopping import BY_FILE, StopRequests
 
@@ -70,23 +72,25 @@ class Trainer:
         weighting: nn.Module | None = None,
         **geometry: Any,
     ) -> None:
-        self.model, self.config, self.description = model, config, description or {}
+        self.config, self.description = config, description or {}
         self.inputs = [inputs] if isinstance(inputs, str) else list(inputs)
         self.criterion = TaskCriterion(tasks)
         self.dtype = full_precision_dtype(model)
         if not model.training:  # as `from_pretrained` leaves it. In a model that is training, parts keep their modes.
             model.train()
-        require_metric(config.best_metric, tasks)
         self.robust = configured_loss(tasks, config, geometry).to(self.dtype)
+        self._is_audited = config.audit_batches > 0 and not self.robust.is_plain
+        require_metric(config.best_metric, tasks, self._is_audited)
         self.weighting = configured_weighting(config, len(tasks)) if weighting is None else weighting
         self.balancer = Balancer(self.weighting, len(tasks), self.dtype)
         self.meter = Meter(self.criterion.names, self.dtype)
 
         self.launch = join_launch()
-        samples = 1 if self.robust.is_plain else config.n_samples
-        sample = config.sample_parallel or pick_sample_parallel(self.launch.n_ranks, config.batch_size, samples)
+        n_draws = 1 if self.robust.is_plain else config.n_starts * (config.n_samples or 1)
+        sample = config.sample_parallel or pick_sample_parallel(self.launch.n_ranks, config.batch_size, n_draws)
         self.grid = self.launch.grid(sample)
         self.engine = make_engine(model, self.launch, config)
+        self.model = self.engine.model
         # All that a checkpoint holds besides the model and its optimiser. It is the same on every rank.
         self._replicated = nn.ModuleDict(
             {
@@ -140,13 +144,13 @@ class Trainer:
     def _train(self, stop: StopRequests) -> int:
         """Run until done or asked to stop, and return the request."""
         config, request = self.config, 0
-        step = Step(self.engine, self.robust, self.balancer, self.grid, config)
+        step = Step(self.engine, self.robust, self.balancer, self.meter, self.grid, config)
         progress = Progress(self.step, config.steps, self.launch.device, self.launch.is_main and not config.quiet)
         last = self.step if self._is_done() else min(config.steps, config.stop_after or config.steps)
         saved_at = time.monotonic()
         with progress.showing():
-            for batch, share in self._loader(self._train_data, config.seed).batches(range(self.step, last)):
-                self.meter.add(*step(self.step, batch, share))
+            for batch, share in self._loader(self._train_data, config.seed).host_batches(range(self.step, last)):
+                step(self.step, batch, share)
                 self.step += 1
                 progress.advance(share.n_rows)
                 self._report(progress)
@@ -173,7 +177,7 @@ class Trainer:
             self._say(f"skipped {skipped} non-finite step(s) up to step {self.step}", always=True)
         self._row = {"step": self.step, **row, **progress.take_row(self.step)}
         if validating and self._validation_data is not None:
-            self._row |= validation_row(self._measure(self._validation_data))
+            self._row |= self._validate(self._validation_data)
             if self.best.consider(self._row, config.best_metric, self.step):
                 self._export(config.output / "best")
         if self._tracker is not None:
@@ -225,6 +229,19 @@ class Trainer:
         with self.engine.scorer() as scorer:
             return measure(scorer, self.criterion, batches, self.grid)
 
+    def _validate(self, source: Source) -> dict[str, float]:
+        metrics, robust, found = self._measure(source), self.robust, []
+        if not self._is_audited:
+            return validation_row(metrics)
+        loader = self._loader(source, None).shuffled()
+        with self.engine.scorer() as scorer, self.engine.autocast():
+            for batch, share in loader.batches(self.config.audit_batches):
+                n_pairs = self.launch.highest(robust.count_pairs(batch.labelled))
+                with robust.estimator_for(scorer, batch, self.grid, share, n_pairs) as estimator:
+                    found.append(find_candidates(estimator, robust.lam))
+        result = audit(found, robust.multiplier.price_of_budget, self.grid)
+        return validation_row(metrics) | audit_row(self.criterion.names, metrics, result)
+
     def _stress_test(self) -> None:
         config, source = self.config, self._validation_data
         if source is None or not config.stress_batches or not self._can_be_shifted:
@@ -275,6 +292,8 @@ class Trainer:
                 part, _, name = key.partition("/")
                 parts[part][name] = tensor
             self.model.load_state_dict(parts["model"])
+            if record["format_version"] == 1:
+                parts["replicated"]["meter.epsilon"] = self.meter.epsilon
             self._replicated.load_state_dict(parts["replicated"])
             self.step, self.best, self._row = record["step"], Best(**record["best"]), record["row"]
             if "result" not in self._run:
@@ -303,6 +322,8 @@ class Trainer:
     def _finish(self, message: str) -> Result:
         if self.launch.is_main and not self.config.quiet:
             print_summary(self._row, self.criterion.names)
+            radii = {name: threat.rho for name, threat in zip(self.criterion.names, self.robust.threats, strict=True)}
+            print_worst_case(read_evaluation(self.config.output), radii)
         self._say(message)
         return Result(self.step, True, self._row)
 

@@ -1,1 +1,1 @@
-"""The laws that samples are drawn from. Each has the right weights, so they differ only in variance."""
+"""For each kind of cost: the course that a search takes, and the law that samples are drawn from at its peak."""

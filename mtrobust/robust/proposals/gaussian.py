@@ -1,59 +1,61 @@
-"""The proposal for the cost ‖δ‖₂²: the narrowed Gaussian, moved to the integrand's peak and widened along the move."""
+"""The proposal for the cost ‖δ‖₂²: the narrowed Gaussian, moved to the peak and widened along the pull.
+
+With z standard normal, u the pull and τ² = ε/β, a sample is δ = peak + τ(z + (stretch − 1)⟨z, u⟩u). Its density is
+that of z over τ^d·stretch, and the narrowed reference law's is that of δ/τ over τ^d, so the log of their ratio is
+(‖z‖² − ‖δ‖²/τ²)/2 + log stretch.
+"""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from mtrobust.robust.noise import Noise
-from mtrobust.robust.proposals.base import Aim, Draw, Place, Proposal, Rise, Samples, safe_inverse
-from mtrobust.robust.proposals.search import search_line
+from mtrobust.robust.proposals.ball import NormCourse
+from mtrobust.robust.proposals.base import Proposal, Room, Samples, Terms, flatness
+from mtrobust.robust.search import Course, Peak, dot
 
 __all__ = ["GaussianProposal"]
 
 
-@dataclass(frozen=True)
-class _QuadraticPrice:
-    stiffness: Tensor
+class _QuadraticCourse(NormCourse):
+    is_priced = True
 
-    def at(self, distance: Tensor) -> Tensor:
-        return self.stiffness / 2 * distance.square()
+    def __init__(self, radius: Tensor, room: Room, stiffness: Tensor) -> None:
+        super().__init__(2, radius, room)
+        self.stiffness = stiffness
+        self._factor = stiffness[:, None] / 2
 
-    def curvature(self, distance: Tensor) -> Tensor:
-        return self.stiffness
+    def price(self, distances: Tensor) -> Tensor:
+        return self._factor * distances.square()
 
     def first_order(self, slope: Tensor) -> Tensor:
         return slope / self.stiffness
 
-    def vertex(self, slope: Tensor, curvature: Tensor, limit: Tensor) -> Tensor:
-        bend = self.stiffness - curvature
-        return torch.where(bend > 0, torch.minimum((slope / bend).clamp(min=0), limit), limit)
+
+class _Aim(NamedTuple):
+    centre: Tensor
+    pull: Tensor
+    stretch: Tensor
 
 
 @dataclass(frozen=True)
 class GaussianProposal(Proposal):
     """It is the integrand itself for a linear model's squared error, so there the estimate has no variance."""
 
-    def aim(self, gradient: Tensor, place: Place, rise: Rise, stiffness: Tensor) -> Aim:
-        slope = self.slope(gradient)
-        inverse = safe_inverse(slope)
-        direction, has_direction = gradient * inverse[..., None], inverse > 0
-        found = search_line(lambda m: rise(m[..., None] * direction), slope, _QuadraticPrice(stiffness), self.rho)
-        flatness = torch.where(has_direction, found.flatness, 1)
-        return 2 / flatness, direction, found.distance * has_direction, flatness.rsqrt()
+    def course(self, gradient: Tensor, terms: Terms, room: Room) -> Course:
+        return _QuadraticCourse(torch.full_like(terms.lam, self.rho), room, terms.stiffness)
 
-    def draw(self, aim: Aim, place: Place, noise: Noise, samples: Samples, stiffness: Tensor) -> Draw:
-        _, direction, distance, stretch = aim
-        normal = self.normal(noise, samples)
-        if place.mask is not None:
-            normal = normal * place.mask[:, :, None]
-        if normal.shape[1] == 1:
-            along = direction @ normal[:, 0].mT
-        else:
-            along = (normal * direction[:, :, None]).sum(-1)
-        scale, stretch = (self.epsilon / stiffness).sqrt()[:, None], stretch[..., None]
-        moved = distance[..., None] / scale + stretch * along  # like `along`, in units of τ
-        delta = (normal * scale[..., None]).addcmul_((scale * (moved - along))[..., None], direction[:, :, None])
-        growth = moved.square() - along.square()
-        cost = scale.square() * (torch.linalg.vector_norm(normal, dim=-1).square() + growth)
-        return Draw(delta, stretch.log() - growth / 2, cost)
+    def aim(self, peak: Peak, course: Course, terms: Terms) -> _Aim:
+        return _Aim(peak.move, peak.pull, stretch=flatness(peak.bend, terms.stiffness).rsqrt())
+
+    def draw(self, aim: _Aim, terms: Terms, room: Room, noise: Noise, samples: range | Tensor) -> Samples:
+        normal = room.masked(noise.normal(samples, self.size))
+        scale = (terms.epsilon / terms.stiffness).sqrt()
+        extra = scale * (aim.stretch - 1) * dot(normal, aim.pull)
+        move = torch.addcmul(aim.centre, normal, scale[..., None]).addcmul_(aim.pull, extra[..., None])
+        cost = torch.linalg.vector_norm(move, dim=-1).square()
+        surprise = torch.linalg.vector_norm(normal, dim=-1).square() / 2 + aim.stretch.log()
+        log_weight = terms.epsilon * surprise - terms.stiffness / 2 * cost + self.log_narrowing(terms)
+        return Samples(move, cost, log_weight)

@@ -1,143 +1,120 @@
-"""One coordinate's law ∝ exp(a·w − |w|^k / k), for a tilt a: its moments, and samples with their density."""
+"""The proposal for any norm cost but 2-2: the reference law, tilted along the pull.
 
-import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable
-from functools import cache
+The cost is a sum over blocks, the features and the target, whose norms together have the norm p.
+"""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.special import gammaincc, log_ndtr, ndtr
 
-__all__ = ["TiltedLaw", "tilted_law"]
+from mtrobust.core.batch import map_tensors
+from mtrobust.robust.noise import Noise
+from mtrobust.robust.proposals.ball import NormCourse, dual_norm, steepest
+from mtrobust.robust.proposals.base import Proposal, Room, Samples, Terms, flatness
+from mtrobust.robust.proposals.block import Block, Tilt
+from mtrobust.robust.proposals.curve import Curve
+from mtrobust.robust.proposals.laws import TiltedLaw
+from mtrobust.robust.search import Peak
 
+__all__ = ["TiltedProposal"]
 
-class TiltedLaw(ABC):
-    @abstractmethod
-    def mean(self, tilt: Tensor) -> Tensor: ...
-
-    @abstractmethod
-    def variance(self, tilt: Tensor) -> Tensor: ...
-
-    @abstractmethod
-    def sample(self, tilt: Tensor, normal: Tensor) -> tuple[Tensor, Tensor]:
-        """Values that rise with the standard `normal`, and the log-density of the law that they really follow."""
-
-    def work(self, tilt: Tensor) -> Tensor:
-        """a·E[w], for a ≥ 0."""
-        return tilt * self.mean(tilt)
+_FIRST_ORDER_RADII = 4.0  # with p = 1, a row steeper than λ would go on for ever
+_LEAST_BEND = 1 / 20  # of price / distance². With p = 1 the price is straight, and it is the loss that ends the peak.
 
 
-class _Gaussian(TiltedLaw):
-    def mean(self, tilt: Tensor) -> Tensor:
-        return tilt
+@dataclass(frozen=True)
+class TiltedProposal(Proposal):
+    norm: float
+    law: TiltedLaw
 
-    def variance(self, tilt: Tensor) -> Tensor:
-        return torch.ones_like(tilt)
+    def slope(self, gradient: Tensor) -> Tensor:
+        return dual_norm(torch.stack([dual_norm(part, self.norm) for part in self.split(gradient)], -1), self.power)
 
-    def sample(self, tilt: Tensor, normal: Tensor) -> tuple[Tensor, Tensor]:
-        return tilt + normal, -(normal.square() + math.log(2 * math.pi)) / 2
+    def course(self, gradient: Tensor, terms: Terms, room: Room) -> "_TiltedCourse":
+        return _TiltedCourse(self, gradient, terms, room)
 
+    def aim(self, peak: Peak, course: "_TiltedCourse", terms: Terms) -> list[Tilt]:
+        distance, price = self.precise(peak.distance), course.curve
+        slope, curvature = price.slope_at(distance), price.curvature(distance)
+        flat = flatness(peak.bend, curvature)
+        least_flat = (_LEAST_BEND * slope / (self.power * distance * curvature)).nan_to_num(0, posinf=0)
+        gradients, shares = self.by_block(peak.pull)
+        lengths = steepest(shares, self.power)
+        offsets: list[Tensor | None] = [None] * len(gradients)
+        if course.room.low is not None:
+            offsets = [*self.split(self.precise(peak.move - peak.distance[:, None] * course.steepest(peak.pull)))]
 
-class _AsymmetricLaplace(TiltedLaw):
-    """k = 1, for |a| < 1."""
+        tilts = []
+        for index, (block, curve) in enumerate(zip(course.blocks, course.curves, strict=True)):
+            # The search ran on the curve of the block that leads the move. The other follows at the same slope.
+            own_distance = curve.distance_at(slope * shares[:, index]) if self.n_targets else distance
+            own_flat = 1 - (1 - torch.maximum(flat, least_flat)) * shares[:, index] * lengths[:, index]
+            tilts.append(block.tilt(gradients[index], curve, own_distance, own_flat, offsets[index]))
+        return tilts
 
-    def mean(self, tilt: Tensor) -> Tensor:
-        return 2 * tilt / ((1 - tilt) * (1 + tilt))
+    def draw(self, aim: list[Tilt], terms: Terms, room: Room, noise: Noise, samples: range | Tensor) -> Samples:
+        normals = self.split(self.precise(noise.normal(samples, self.size)))
+        parts = [
+            block.draw(tilt, normal) for block, tilt, normal in zip(self.blocks(terms, room), aim, normals, strict=True)
+        ]
+        drawn = Samples(
+            move=torch.cat([part.move for part in parts], dim=-1),
+            cost=torch.stack([part.cost for part in parts]).sum(0),
+            log_weight=torch.stack([part.log_weight for part in parts]).sum(0) + self.log_narrowing(terms),
+        )
+        return map_tensors(lambda tensor: tensor.to(noise.dtype), drawn)
 
-    def variance(self, tilt: Tensor) -> Tensor:
-        return (1 - tilt) ** -2 + (1 + tilt) ** -2
+    def precise(self, tensor: Tensor) -> Tensor:
+        """For k = 1 the tilt comes nearer to 1 than float32 can say."""
+        return tensor.double() if self.norm == 1 else tensor
 
-    def sample(self, tilt: Tensor, normal: Tensor) -> tuple[Tensor, Tensor]:
-        log_below, log_above = ((1 - tilt) / 2).log(), ((1 + tilt) / 2).log()
-        left, right = (log_ndtr(normal) - log_below).clamp(max=0), (log_ndtr(-normal) - log_above).clamp(max=0)
-        return left / (1 + tilt) - right / (1 - tilt), left + right + (log_below + log_above + math.log(2))
+    def split(self, values: Tensor) -> list[Tensor]:
+        return list(values.split([self.n_features, self.n_targets], dim=-1)) if self.n_targets else [values]
 
+    def by_block(self, gradient: Tensor) -> tuple[list[Tensor], Tensor]:
+        """Each block's gradient at a dual norm of 1, and [rows, blocks] their slopes as shares of the whole one."""
+        parts, tiny = self.split(self.precise(gradient)), torch.finfo(gradient.dtype).tiny
+        slopes = torch.stack([dual_norm(part, self.norm) for part in parts], dim=-1)
+        scaled = [part / slopes[:, index, None].clamp(min=tiny) for index, part in enumerate(parts)]
+        return scaled, slopes / dual_norm(slopes, self.power)[:, None].clamp(min=tiny)
 
-class _TruncatedExponential(TiltedLaw):
-    """k = inf: the law ∝ exp(a·w) on [−1, 1]."""
-
-    def mean(self, tilt: Tensor) -> Tensor:
-        return torch.where(tilt.abs() < 0.1, tilt / 3, 1 / tilt.tanh() - 1 / tilt)
-
-    def variance(self, tilt: Tensor) -> Tensor:
-        return torch.where(tilt.abs() < 0.1, 1 / 3, tilt**-2 - tilt.sinh() ** -2)
-
-    def sample(self, tilt: Tensor, normal: Tensor) -> tuple[Tensor, Tensor]:
-        rate = tilt.abs().clamp(min=1e-4)
-        mass = -(-2 * rate).expm1()
-        drop = (-ndtr(-normal).clamp(max=1 - 1e-7) * mass).log1p()  # of the log-density, from the favoured edge
-        return (1 + drop / rate) * torch.where(tilt < 0, -1, 1), drop + (rate / mass).log()
-
-
-class _Tabulated(TiltedLaw):
-    """Any other k: the untilted law, moved and scaled to the tilted one's mean and variance, found by quadrature."""
-
-    _LINEAR, _GEOMETRIC, _QUANTILES, _WIDEST = 64, 256, 4096, 5.6
-
-    def __init__(self, norm: float, device: torch.device, dtype: torch.dtype) -> None:
-        self.norm = norm
-        self._log_step = math.log(1e6) * min(norm - 1, 1) / self._GEOMETRIC
-        steps = torch.arange(self._LINEAR + self._GEOMETRIC + 1, dtype=torch.float64)
-        tilt = torch.where(steps < self._LINEAR, steps / self._LINEAR, ((steps - self._LINEAR) * self._log_step).exp())
-        mean, variance = self._moments(tilt[:, None])
-        tables = (mean, variance, self._quantiles())
-        self._mean, self._variance, self._quantile = (table.to(device, dtype) for table in tables)
-        self._untilted_variance = float(variance[0])
-        self._log_normaliser = math.log(2) + math.log(norm) / norm + math.lgamma(1 + 1 / norm)
-
-    def mean(self, tilt: Tensor) -> Tensor:
-        return _look_up(self._mean, self._position(tilt)).copysign(tilt)
-
-    def variance(self, tilt: Tensor) -> Tensor:
-        return _look_up(self._variance, self._position(tilt))
-
-    def sample(self, tilt: Tensor, normal: Tensor) -> tuple[Tensor, Tensor]:
-        size = _look_up(self._quantile, normal.abs() * (self._QUANTILES / self._WIDEST))
-        scale = (self.variance(tilt) / self._untilted_variance).sqrt()
-        log_density = -(size**self.norm / self.norm + self._log_normaliser) - scale.log()
-        return torch.addcmul(self.mean(tilt), scale, size.copysign(normal)), log_density
-
-    def _position(self, tilt: Tensor) -> Tensor:
-        size = tilt.abs()
-        return size.clamp(max=1) * self._LINEAR + size.clamp(min=1).log() / self._log_step
-
-    def _moments(self, tilt: Tensor) -> tuple[Tensor, Tensor]:
-        k = self.norm
-        mode = tilt ** (1 / (k - 1))
-        width = (mode.clamp(min=1) ** (2 - k) / max(k - 1, 1)).sqrt() / 20
-        grid = torch.linspace(-9, 9, 1501, dtype=torch.float64)
-        offset = width * grid.sinh()
-        weight = (tilt * offset - (mode + offset).abs() ** k / k + grid.cosh().log()).softmax(1)
-        shift = (weight * offset).sum(1, keepdim=True)
-        return (mode + shift)[:, 0], (weight * (offset - shift).square()).sum(1)
-
-    def _quantiles(self) -> Tensor:
-        """|w| at each |normal|, by bisection, as |w|^k / k is Gamma(1/k)."""
-        tail = 2 * ndtr(-torch.linspace(0, self._WIDEST, self._QUANTILES + 1, dtype=torch.float64))
-        size, step = torch.zeros_like(tail), 32.0
-        for _ in range(45):
-            step /= 2
-            trial = size + step
-            beyond = gammaincc(torch.full_like(tail, 1 / self.norm), trial**self.norm / self.norm)
-            # For a large k the power underflows; the law is flat there.
-            flat = 1 - trial * math.exp(-math.log(self.norm) / self.norm - math.lgamma(1 + 1 / self.norm))
-            size = torch.where(torch.where(trial**self.norm < 1e-30, flat, beyond) > tail, trial, size)
-        return size
+    def blocks(self, terms: Terms, room: Room) -> list[Block]:
+        epsilon, stiffness = self.precise(terms.epsilon), self.precise(terms.stiffness)
+        mask = epsilon.new_ones(*[1] * epsilon.dim(), self.size) if room.mask is None else self.precise(room.mask)
+        return [Block(self.norm, self.power, self.law, epsilon, stiffness, part) for part in self.split(mask)]
 
 
-def _look_up(table: Tensor, position: Tensor) -> Tensor:
-    position = position.nan_to_num().clamp(max=len(table) - 1.001)
-    index = position.long()
-    return torch.lerp(table.take(index), table.take(index + 1), position - index)
+class _TiltedCourse(NormCourse):
+    is_priced = True
 
+    def __init__(self, proposal: TiltedProposal, gradient: Tensor, terms: Terms, room: Room) -> None:
+        super().__init__(proposal.norm, torch.full_like(terms.lam, proposal.rho), room)
+        self.proposal, self.blocks = proposal, proposal.blocks(terms, room)
+        gradients, shares = proposal.by_block(gradient)
+        self.curves = [block.curve(part, proposal.rho) for block, part in zip(self.blocks, gradients, strict=True)]
+        self.curve = self.curves[0]
+        if proposal.n_targets:
+            features_lead = shares[:, :1] >= shares[:, 1:]
+            self.curve = Curve(
+                *(torch.where(features_lead, one, other) for one, other in zip(*self.curves, strict=True))
+            )
 
-@cache
-def tilted_law(norm: float, device: torch.device, dtype: torch.dtype) -> TiltedLaw:
-    closed_forms: dict[float, Callable[[], TiltedLaw]] = {
-        1.0: _AsymmetricLaplace,
-        2.0: _Gaussian,
-        math.inf: _TruncatedExponential,
-    }
-    with torch.inference_mode(False):
-        return closed_forms[norm]() if norm in closed_forms else _Tabulated(norm, device, dtype)
+    def price(self, distances: Tensor) -> Tensor:
+        return self.curve.price(self.proposal.precise(distances)).to(distances.dtype)
+
+    def first_order(self, slope: Tensor) -> Tensor:
+        distance = self.curve.distance_at(self.proposal.precise(slope)).to(slope.dtype)
+        return torch.minimum(distance, _FIRST_ORDER_RADII * self.radius)
+
+    def steepest(self, pull: Tensor) -> Tensor:
+        if not self.proposal.n_targets:
+            return super().steepest(pull)
+        gradients, shares = self.proposal.by_block(pull)
+        lengths = steepest(shares, self.proposal.power)
+        moves = [lengths[:, index, None] * steepest(part, self.norm) for index, part in enumerate(gradients)]
+        return torch.cat(moves, dim=-1).to(pull.dtype)
+
+    def length(self, move: Tensor) -> Tensor:
+        norms = [torch.linalg.vector_norm(part, self.norm, dim=-1) for part in self.proposal.split(move)]
+        return torch.linalg.vector_norm(torch.stack(norms), self.proposal.power, dim=0)

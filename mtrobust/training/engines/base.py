@@ -1,7 +1,7 @@
 """The engine for one process and for DDP, and what the sharded engines build on."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from mtrobust.core.precision import autocast
 from mtrobust.errors import require_choice
 from mtrobust.training.config import TrainConfig
 from mtrobust.training.engines.loss_scale import LossScale
@@ -29,12 +30,15 @@ class Engine:
     shards_parameters = False
 
     def __init__(self, model: nn.Module, launch: Launch, config: TrainConfig) -> None:
-        self.model, self.launch, self.config = model, launch, config
+        # A compiled model learns through its wrapper, whose name stays out of what is stored.
+        self._as_given, self.model = model, getattr(model, "_orig_mod", model)
+        self.launch, self.config = launch, config
         self.name = "DDP" if launch.n_ranks > 1 else "one process"
         self.accumulation: int = config.accumulation or launch.accelerator.gradient_accumulation_steps
         self.precision: str = config.precision or os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
         require_choice("precision", self.precision, tuple(_AUTOCAST))
         self.loss_scale = LossScale().to(launch.device)
+        self.learning_rate = torch.zeros((), device=launch.device)  # a tensor, so that no graph holds its value
 
     def start(self) -> None:
         """Wrap the model, with rank 0's weights, and make its optimiser."""
@@ -44,7 +48,7 @@ class Engine:
         order = {id(tensor): index for index, tensor in enumerate([*self.model.parameters(), *self.model.buffers()])}
         self._state_index = {name: order[id(t)] for name, t in self.model.state_dict(keep_vars=True).items()}
         self._replica = Replica(self.model, self.launch.device) if self._gathers_once() else None
-        self.network = Network(self.model, self.launch.device.type, _AUTOCAST[self.precision])
+        self.network = Network(self._as_given, self.launch.device.type, _AUTOCAST[self.precision])
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         groups = [
             {"params": [p for p in trained if p.dim() > 1], "weight_decay": self.config.weight_decay},
@@ -52,16 +56,22 @@ class Engine:
         ]
         self.optimizer = torch.optim.AdamW([group for group in groups if group["params"]], fused=True)
         self.learner: Any = self._prepare()
+        for group in self.optimizer.param_groups:  # only now, as preparing may copy them
+            group["lr"] = self.learning_rate
         self._parameters = list(self.model.parameters())
         self._has_buffers = any(True for _ in self.model.buffers())
 
     def scorer(self) -> AbstractContextManager[nn.Module]:
-        """The model for passes that do not learn: outside the engine's gradient hooks, and at full precision."""
+        """The model for passes that do not learn: outside the engine's gradient hooks, and without autocast."""
         if self._replica is not None:
             return self._replica.filled(self._whole_parameters(), self.model.buffers())
         return self.network.without_autocast()
 
-    def learn(self, losses: list[Callable[[], Tensor]], learning_rate: float) -> Tensor:
+    def autocast(self) -> AbstractContextManager[Any]:
+        """Training's precision, for a `scorer`."""
+        return autocast(self.launch.device.type, _AUTOCAST[self.precision])
+
+    def learn(self, losses: Sequence[Callable[[], Tensor]]) -> Tensor:
         """One step on the sum of `losses` over micro-batches and ranks. Returns whether it was finite, and so applied.
 
         A step that is not applied leaves the weights, the optimiser and BatchNorm's statistics as they were.
@@ -72,8 +82,6 @@ class Engine:
                 loss = compute()
                 # Engines average over ranks. The NaN of a non-finite loss reaches every rank with the gradient.
                 self._backward(loss * (0 * loss.detach() + self.launch.n_ranks))
-        for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate
         applied = self._step()
         if self.precision == "fp16":
             self.loss_scale.update(applied)

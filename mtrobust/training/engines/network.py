@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mtrobust.core.precision import autocast
+
 __all__ = ["Network", "Replica"]
 
 
@@ -24,9 +26,7 @@ class Network(nn.Module):
                 object.__setattr__(self, name, getattr(owner, name))
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
-        if self.autocast_dtype is None:
-            return self.model(*inputs, **named)
-        with torch.autocast(self.device_type, self.autocast_dtype):
+        with autocast(self.device_type, self.autocast_dtype):
             return self.model(*inputs, **named)
 
     @contextmanager

@@ -63,7 +63,7 @@ class ZeroEngine(Engine):
             "allgather_bucket_size": bucket // 4 * 4,
             **self.asked["zero_optimization"],
         }
-        # Its 16-bit modes would cast the weights that scoring reads; `Network` applies autocast in their place.
+        # Its 16-bit modes would cast weights that some passes need in float32; `Network` applies autocast instead.
         self.plugin.deepspeed_config = self.plugin.hf_ds_config.config = self.asked | {
             "zero_optimization": zero,
             "train_batch_size": self.accumulation * self.launch.n_ranks,

@@ -1,0 +1,77 @@
+"""The step can be captured: it reads nothing back from the device, and compiles without a break."""
+
+from functools import partial
+
+import pytest
+import torch
+from scenarios import assert_same, build, data, run_scenario
+
+from mtrobust.core import modes
+from mtrobust.training.step import Step
+
+DEFAULTS = {"dtype": "float32", "n_starts": 1, "n_samples": None, "batch_size": 9}
+VARIANTS = {
+    "defaults": {},
+    "plain": {"rho": 0},
+    "shared, tilted": {"adversary": "shared", "cost": "t-NC-1-2", "n_starts": 2, "n_samples": 2},
+    "ball, bounds": {"cost": ["t-NC-inf-inf", "t-NLC-2-2", "t-NLC-2-2"], "objects": "bounded"},
+    "inner": {"objects": "inner"},
+}
+
+
+def started(folder, **settings):
+    """A step whose tasks all have their first λ, and a batch for it."""
+    trainer = build(folder, **DEFAULTS | settings, steps=6)
+    trainer.fit(data(45, 0))
+    x, *y = data(9, 0).tensors
+    step = Step(trainer.engine, trainer.robust, trainer.balancer, trainer.meter, trainer.grid, trainer.config)
+    return step, trainer.criterion.read(x, y), trainer.grid.share(9)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_step_runs_on_the_meta_device(tmp_path, monkeypatch, variant):
+    """Its tensors have no values, so `item`, `tolist`, `cpu`, a boolean mask or a branch on a value would all raise."""
+    step, batch, share = started(tmp_path, noisy=True, **VARIANTS[variant])
+    meta, engine = torch.device("meta"), step.engine
+    monkeypatch.setattr(engine.launch, "device", meta)
+    step.robust.multiplier.unstarted()
+    for module in (engine.model, engine.loss_scale, step.robust, step.balancer, step.meter):
+        module.to(meta)
+    step.balancer._trained, engine._parameters = list(step.balancer.parameters()), list(engine.model.parameters())
+    engine.learning_rate = engine.learning_rate.to(meta)
+    monkeypatch.setattr(engine.optimizer, "step", lambda: None)  # torch has no fused AdamW for this device
+    monkeypatch.setattr("mtrobust.robust.loss.require_independent_rows", lambda *_: None)
+    step(6, batch, share)
+    assert step.meter.sums.is_meta
+    assert engine.model.body[0].weight.grad.is_meta
+    for read in (torch.Tensor.tolist, torch.Tensor.cpu, lambda tensor: tensor[tensor > 0], lambda t: bool(t[0])):
+        with pytest.raises((RuntimeError, NotImplementedError)):
+            read(step.robust.lam)
+
+
+@pytest.fixture
+def compile_whole(monkeypatch):
+    """Makes any break in a graph an error."""
+
+    def use(backend):
+        monkeypatch.setattr(torch, "compile", partial(torch.compile, fullgraph=True, backend=backend))
+
+    yield use
+    modes.compiled.cache_clear()
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_compiled_run_has_no_break_and_equals_the_eager_one(tmp_path, compile_whole, variant):
+    compile_whole("inductor" if variant == "defaults" else "eager")
+    settings = DEFAULTS | VARIANTS[variant] | {"steps": 6}
+    expected = run_scenario(tmp_path / "eager", counts_calls=False, **settings)
+    assert_same(run_scenario(tmp_path / "compiled", counts_calls=False, compile=True, **settings), expected, variant)
+
+
+def test_a_new_step_and_learning_rate_compile_nothing_again(tmp_path, compile_whole):
+    compile_whole("eager")
+    step, batch, share = started(tmp_path, precision="bf16", compile=True)
+    step(6, batch, share)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        step(3, batch, share)  # at another learning rate
