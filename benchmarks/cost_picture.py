@@ -15,7 +15,7 @@ figure = Figure(figsize=(8, 5.6), layout="constrained")
 plane = torch.cartesian_prod(*[torch.linspace(-1.5, 3, 200)] * 2)
 for axes, (title, cost) in zip(figure.subplots(2, 3, sharex=True, sharey=True).flat, COSTS.items(), strict=True):
     seen = []
-    robust = RobustLoss(lambda output, _: output, 1, rho=1.0, cost=cost, n_samples=300)
+    robust = RobustLoss(lambda output, _: output, 1, rho=1.0, cost=cost, n_samples=300, epsilon=0.05)
     with torch.no_grad():
         robust(lambda points, seen=seen: seen.append(points) or points @ SLOPE, torch.zeros(1, 2))
     costs = robust.threats[0].cost(torch.zeros_like(plane), plane)

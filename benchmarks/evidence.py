@@ -19,7 +19,7 @@ from torch.utils.data import TensorDataset
 
 import mtrobust
 from mtrobust import MLP, TrainConfig, Trainer, assess
-from mtrobust.data.groups import read_groups
+from mtrobust.tables.groups import read_groups
 
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT / "recipes"))
@@ -81,7 +81,7 @@ def images(_):
         TensorDataset(*(tensor[rows] for tensor in scenes)) for rows in (slice(1000, None), slice(1000))
     )
     blurred = TensorDataset(nn.functional.avg_pool2d(test[0], 3, 1, 1), *test[1:])
-    config = replace(recipe.TRAINING, steps=400, batch_size=48, n_samples=2, adversary="shared", learning_rate=1e-2)
+    config = replace(recipe.TRAINING, steps=400, batch_size=48, adversary="shared", learning_rate=1e-2)
     sets = ([(train, validation)], train, validation, TensorDataset(*test), blurred)
     build, grid = (
         lambda: recipe.Classifier("test_resnet", pretrained=False),

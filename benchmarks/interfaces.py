@@ -35,6 +35,7 @@ def through_trainer(workload, steps, folder, **settings):
         "steps": steps,
         "batch_size": workload.rows,
         "n_samples": workload.samples,
+        "precision": "bf16" if workload.bf16 else "no",
         "log_every": min(10, steps // 5),
     }
     config = TrainConfig(output=folder, learning_rate=1e-5, quiet=True, **sizes | settings)
@@ -95,13 +96,13 @@ def compare(device):
         folders = (Path(tempfile.mkdtemp(dir=scratch)) for _ in itertools.count())
 
         def robust(model, rows, steps):
-            workload = Workload(model, rows, device=device)
+            workload = Workload(model, rows, device=device, bf16=False)
             (library,) = side_by_side(contenders.ours(workload), seconds=2)
             trainer = through_trainer(workload, steps, next(folders))
             return workload, library, trainer, *through_command_line(workload, steps, next(folders))
 
         def plain(model, rows, steps):
-            workload = Workload(model, rows, device=device)
+            workload = Workload(model, rows, device=device, bf16=False)
             trainer = through_trainer(workload, steps, next(folders), rho=0)
             loader, indexed = side_by_side(by_hand(workload, True), by_hand(workload, False), seconds=2)
             return f"{model}, {rows} rows", trainer, trainer / loader, trainer / indexed
@@ -138,11 +139,8 @@ def large_table(_):
     )
 
 
-SHARDED = {  # and the steps to time
-    Workload("small MLP", 256, samples=256): 30,
-    Workload("small MLP", 1024, samples=256): 15,
-    Workload("wide MLP", 8, samples=256): 10,
-}
+SHARDED = {Workload("wide MLP", 64): 20, Workload("ResNet-18", 8): 10}  # and the steps to time
+STARTS = 8
 
 
 def ranks(device):
@@ -166,7 +164,7 @@ def ranks(device):
         timings = {case: [logged_timing(f"{scratch}/{case}-{count}") for count in (1, 2)] for case in SHARDED}
     rows = ([case, one, two, one / two] for case, (one, two) in timings.items())
     table(
-        f"Samples split over two {'CPU' if on_cpu else 'GPU'} ranks",
+        f"{STARTS} starts split over two {'CPU' if on_cpu else 'GPU'} ranks",
         ["workload", "one rank, ms", "two ranks, ms", "speed-up"],
         rows,
     )
@@ -175,4 +173,6 @@ def ranks(device):
 if __name__ == "__main__":
     count = int(os.environ.get("WORLD_SIZE", 1))
     for case, steps in SHARDED.items():
-        through_trainer(case, steps, Path(sys.argv[1], f"{case}-{count}"), sample_parallel=count, wandb=False)
+        through_trainer(
+            case, steps, Path(sys.argv[1], f"{case}-{count}"), n_starts=STARTS, sample_parallel=count, wandb=False
+        )

@@ -4,6 +4,7 @@ python benchmarks/speed.py [--device cuda] [--only SECTION ...]
 """
 
 import platform
+import sys
 import warnings
 from dataclasses import replace
 
@@ -12,40 +13,71 @@ import contenders
 import interfaces
 import torch
 import tyro
-from timing import held_megabytes, peak_megabytes, side_by_side, table
+from timing import held_megabytes, peak_megabytes, side_by_side, table, timed
 from workloads import Workload
 
 from mtrobust import Cost, HalfSphereCost, NormCost
 
+WIDENED = {-1: "", 0: "nothing", 1: "values", 2: "all"}
+
+
+def compute_bound(device):
+    if device == "cpu":
+        return [Workload("wide MLP", 128), Workload("ResNet-18", 32), Workload("transformer", 32)]
+    sizes = {"wide MLP": 1024, "ResNet-18": 128, "transformer": 256, "ResNet-50": 16, "ViT-B": 8, "BERT-base": 16}
+    return [Workload(model, rows, device=device) for model, rows in sizes.items()]
+
 
 def against_the_peer(device):
-    gpu = device != "cpu"
-    sizes = {"small MLP": (32, 256), "wide MLP": (16, 128), "ResNet-18": (2, 16), "transformer": (4, 32)}
-    workloads = [
-        Workload(model, rows * (8 if gpu and model != "small MLP" else 1), 2, samples, device)
-        for model, (few, many) in sizes.items()
-        for rows, samples in [(many, 8), (few, 128)]
-    ]
-    workloads[2:2] = [
-        Workload("small MLP", *size, device) for size in [(256, 2, 128), (32, 2, 4), (32, 2, 1024), (32, 40, 8)]
-    ]
+    small, large = Workload("small MLP", 256, device=device), compute_bound(device)
+    workloads = [*large, small, replace(small, rows=32), replace(small, rows=32, tasks=40)]
+    workloads += [replace(workload, bf16=False) for workload in (*large[:3], small)]
 
     def row(workload):
-        steps = [getattr(contenders, name)(workload) for name in ("ours", "peer", "floor", "plain")]
-        ours, peer, floor, plain = side_by_side(*steps)
-        return workload, ours, peer, peer / ours, ours / floor, ours / plain, *map(peak_megabytes, steps[:2])
+        steps = [getattr(contenders, name)(workload) for name in ("ours", "floor", "plain", "peer")]
+        try:
+            steps[-1]()
+        except RuntimeError as error:
+            print(f"The peer fails on {workload}: {str(error).splitlines()[0]}", file=sys.stderr)
+            steps[-1] = contenders.peer(replace(workload, bf16=False))
+            workload = f"{workload} (the peer in float32)"
+        ours, floor, plain, peer = side_by_side(*steps, least=5)
+        widened = WIDENED[int(steps[0].robust.widening)]
+        memory = map(peak_megabytes, (steps[0], steps[-1]))
+        return workload, ours, peer, peer / ours, ours / floor, ours / plain, widened, *memory
 
-    header = [
-        "workload",
-        "ours, ms",
-        "peer, ms",
-        "speed-up",
-        "ours / floor",
-        "ours / plain step",
-        "ours, MB",
-        "peer, MB",
-    ]
-    table("Against skwdro with TorchJD's UW, the floor and a plain step", header, map(row, workloads))
+    header = ["workload", "ours, ms", "peer, ms", "speed-up", "ours / floor", "ours / plain step", "widened"]
+    title = "Against skwdro with TorchJD's UW, the floor and a plain step"
+    table(title, [*header, "ours, MB", "peer, MB"], map(row, workloads))
+
+
+def many_tasks(device):
+    def row(workload):
+        ratios = []
+        for each in (workload, replace(workload, tasks=40)):
+            fast, plain = side_by_side(contenders.ours(each, **contenders.FAST), contenders.plain(each), seconds=2)
+            ratios.append(fast / plain)
+        six, one = (contenders.ours(replace(workload, tasks=tasks), disjoint=True) for tasks in (6, 1))
+        six, one = side_by_side(six, one, seconds=2)
+        return workload, *ratios, six / one
+
+    header = ["workload", "fast / plain step", "with 40 tasks", "6 tasks on disjoint rows / 1 task"]
+    table("Many tasks", header, map(row, compute_bound(device)))
+
+
+def compiling(device):
+    def row(workload):
+        compiled = contenders.ours(workload, compile=True)
+        start_up = timed(compiled)
+        eager, whole, peer = side_by_side(contenders.ours(workload), compiled, contenders.peer(workload))
+        return workload, eager, whole, peer / whole, start_up
+
+    workloads = [Workload("small MLP", rows, device=device) for rows in (32, 256)]
+    table(
+        "Compiled",
+        ["workload", "eager, ms", "compiled, ms", "speed-up on the peer", "first step, s"],
+        map(row, workloads),
+    )
 
 
 def scaling(device):
@@ -55,12 +87,6 @@ def scaling(device):
                 larger = replace(base, **{axis: 10 * getattr(base, axis)})
                 small, large = side_by_side(contenders.ours(base), contenders.ours(larger), seconds=1)
                 yield base, f"10x the {axis}", small, large, large / small
-        for model in ("small MLP", "wide MLP"):
-            few = Workload(model, 256 if model == "small MLP" else 64, device=device)
-            small, large = side_by_side(
-                *(contenders.ours(w, adversary="shared") for w in (few, replace(few, tasks=40)))
-            )
-            yield f"{few}, shared adversary", "40 tasks", small, large, large / small
 
     table("Scaling", ["from", "to", "before, ms", "after, ms", "ratio"], rows())
 
@@ -91,7 +117,18 @@ class Own(Cost):
 
 def costs(device):
     workload = Workload("wide MLP", 64, device=device)
-    specs = ["t-NC-1-1", "t-NC-2-1", "t-NC-1-2", "t-NC-inf-2", "t-NC-3-3", "t-NC-1.5-2", "t-NLC-2-2", "t-NLC-1-2"]
+    specs = [
+        "t-NC-2-inf",
+        "t-NC-inf-inf",
+        "t-NC-1-1",
+        "t-NC-2-1",
+        "t-NC-1-2",
+        "t-NC-inf-2",
+        "t-NC-3-3",
+        "t-NC-1.5-2",
+        "t-NLC-2-2",
+        "t-NLC-1-2",
+    ]
     kinds = {spec: {"cost": spec} for spec in specs} | {
         "t-NLC-2-2, class labels": {"cost": "t-NLC-2-2", "loss": "classes"},
         "weights, fixed features and bounds": {
@@ -101,7 +138,6 @@ def costs(device):
         },
         "a user's cost, with a shift": {"cost": Own()},
         "half-sphere": {"cost": HalfSphereCost(), "lam": 1.0},
-        "t-NC-2-2, compiled": {"compile": True},
     }
 
     def row(name):
@@ -115,13 +151,14 @@ def costs(device):
 
 SECTIONS = {
     "peer": against_the_peer,
+    "tasks": many_tasks,
+    "compile": compiling,
     "accuracy": accuracy.time_to_accuracy,
     "scaling": scaling,
     "costs": costs,
     "interfaces": interfaces.compare,
     "ranks": interfaces.ranks,
     "table": interfaces.large_table,
-    "networks": accuracy.on_trained_networks,
 }
 
 
@@ -129,7 +166,7 @@ def main(device: str = "cuda" if torch.cuda.is_available() else "cpu", only: tup
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     hardware = torch.cuda.get_device_name(device) if device != "cpu" else f"{platform.machine()} CPU, one thread"
-    print(f"{hardware}, torch {torch.__version__}, float32. Medians, ± half the interquartile range.")
+    print(f"{hardware}, torch {torch.__version__}. Medians, ± half the interquartile range.")
     for name in only:
         SECTIONS[name](device)
 

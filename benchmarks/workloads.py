@@ -1,6 +1,7 @@
 """The models and data that are timed. All take flat rows and have one output a task, as the peer needs."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import nn
@@ -34,11 +35,28 @@ def transformer(n_tasks):
     return nn.Sequential(nn.Unflatten(1, (16, 32)), nn.Linear(32, 128), *layers, nn.Flatten(), nn.Linear(2048, n_tasks))
 
 
+class Pooled(nn.Module):
+    """A Hugging Face backbone at its default size, untrained, with a linear head."""
+
+    def __init__(self, family, input_name, shape, width, n_tasks):
+        super().__init__()
+        import transformers
+
+        self.backbone = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family))
+        self.input_name, self.shape, self.head = input_name, shape, nn.Linear(width, n_tasks)
+
+    def forward(self, x):
+        return self.head(self.backbone(**{self.input_name: x.unflatten(1, self.shape)}).pooler_output.flatten(1))
+
+
 MODELS = {  # features, and how to build it for some number of tasks
     "small MLP": (20, lambda n_tasks: MLP(20, n_tasks, width=64, depth=2)),
     "wide MLP": (256, lambda n_tasks: MLP(256, n_tasks, width=1024, depth=3)),
     "ResNet-18": (3 * 32 * 32, resnet18),
     "transformer": (16 * 32, transformer),
+    "ResNet-50": (3 * 224 * 224, partial(Pooled, "resnet", "pixel_values", (3, 224, 224), 2048)),
+    "ViT-B": (3 * 224 * 224, partial(Pooled, "vit", "pixel_values", (3, 224, 224), 768)),
+    "BERT-base": (128 * 768, partial(Pooled, "bert", "inputs_embeds", (128, 768), 768)),
 }
 
 
@@ -46,12 +64,17 @@ MODELS = {  # features, and how to build it for some number of tasks
 class Workload:
     model: str
     rows: int
-    tasks: int = 2
-    samples: int = 8
+    tasks: int = 3
+    samples: int | None = None  # None is our default, and 8 for the peer
     device: str = "cpu"
+    bf16: bool = True
 
     def __str__(self):
-        return f"{self.model}, {self.rows} rows, {self.tasks} tasks, {self.samples} samples"
+        details = [f"{self.tasks} tasks"] * (self.tasks != 3) + [f"{self.samples} samples"] * bool(self.samples)
+        return ", ".join([self.model, f"{self.rows} rows", *details, *["float32"] * (not self.bf16)])
+
+    def autocast(self):
+        return torch.autocast(self.device, torch.bfloat16, enabled=self.bf16)
 
     @property
     def features(self):
@@ -61,6 +84,9 @@ class Workload:
         torch.manual_seed(0)
         model = MODELS[self.model][1](self.tasks)
         x, y = torch.randn(rows or self.rows, self.features), torch.randn(rows or self.rows, self.tasks)
+        with torch.no_grad():
+            for _ in range(20 * any(isinstance(module, nn.BatchNorm2d) for module in model.modules())):
+                model(x[:16])  # so that eval mode has running statistics, as it has after the first steps
         return model.to(self.device), x.to(self.device), y.to(self.device)
 
     def task_list(self, loss="squared"):
