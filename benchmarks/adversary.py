@@ -42,12 +42,15 @@ def problems(device, emobank):
         "confident classifier": networks.confident_classifier(device, seed=0),
         "plain CNN": networks.cnn(device, seed=0),
         "robust CNN": networks.cnn(device, seed=0, rho=TRAINING_RHO),
+        "ResNet-18": networks.resnet(device, seed=0),
     }
     return found | ({"DistilBERT": networks.text_encoder(device, emobank)} if emobank else {})
 
 
 def share(problem, rho, reference, **settings):
-    return f"{(problem.premium(rho, **settings).cpu() / reference.cpu()).mean():.1%}"
+    with torch.autocast(problem.x.device.type, torch.bfloat16):
+        found = problem.premium(rho, **settings)
+    return f"{(found.cpu() / reference.cpu()).mean():.1%}"
 
 
 def shares(device, emobank, _):
@@ -165,7 +168,7 @@ def main(
     release: Path | None = None,
     only: tuple[str, ...] = tuple(SECTIONS),
 ):
-    """Needs Debian's dataset-fashion-mnist.
+    """Needs Debian's dataset-fashion-mnist, and mtrobust[images].
 
     Args:
         emobank: The folder that recipes/text.py reads. It adds a pretrained text encoder, and needs mtrobust[text].

@@ -109,7 +109,14 @@ def train(study, folder, settings, seed, data, validation):
     model = study.build()
     if noise := options.pop("noise", 0):
         model.register_forward_pre_hook(add_noise(study, noise))
-    quiet = {"wandb": False, "quiet": True, "stress_batches": 0, "best_metric": "val_error", "log_every": 20}
+    quiet = {
+        "wandb": False,
+        "quiet": True,
+        "stress_batches": 0,
+        "audit_batches": 0,
+        "best_metric": "val_error",
+        "log_every": 20,
+    }
     config = replace(study.config, output=folder, seed=seed, **{"rho": 0} | quiet | options)
     Trainer(model, study.tasks, config, **study.geometry).fit(data, validation)
     best = mtrobust.load(folder / "best", study.build())

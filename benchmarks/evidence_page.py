@@ -33,7 +33,7 @@ STUDIES = {
     "images": (
         "Overlaid Fashion-MNIST",
         "The image recipe, cut down for a CPU: timm's tiny `test_resnet` from scratch, 400 steps of 48 scenes,\n"
-        "and a shared adversary with 2 samples. This data has no natural shift, so ours is synthetic: a 3 × 3 blur.\n"
+        "and a shared adversary. This data has no natural shift, so ours is synthetic: a 3 × 3 blur.\n"
         "Data: Xiao, Rasul and Vollgraf, Zalando Research.",
     ),
 }

@@ -115,6 +115,16 @@ def cnn(device, seed, rho=0.0):
     return scene_problem(trained(scene_network(device, seed), losses, *scenes("train", 20_000, device), 500), device)
 
 
+def resnet(device, seed):
+    """The image recipe's pretrained ResNet-18 after 100 plain steps. Its loss is far more rugged than a small CNN's."""
+    import images
+
+    torch.manual_seed(seed)
+    model = images.Classifier("resnet18.a1_in1k", pretrained=True).to(device)
+    trained(model, RobustLoss(SCENE_TASKS, rho=0), *scenes("train", 20_000, device), 100)
+    return Problem(model, SCENE_TASKS, *scenes("test", 24, device), (0.15, 0.5), {"bounds": PIXELS})
+
+
 class Sentiment(nn.Module):
     def __init__(self, classifier):
         super().__init__()

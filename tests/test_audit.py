@@ -33,6 +33,14 @@ def test_a_weak_search_is_shown_up(tmp_path):
     assert weak["val_robust_loss/kind"] == pytest.approx(strong["val_robust_loss/kind"], rel=0.05)
 
 
+def test_a_very_weak_search_is_reported(tmp_path, capsys):
+    model, x = network(30), torch.randn(256, 30)
+    for parameter in model[1].parameters():
+        parameter.data *= 10
+    last_row(model, TASKS, TensorDataset(x, *targets(model, x)), tmp_path, rho=2.0, search_steps=1, quiet=False)
+    assert "more search_steps" in capsys.readouterr().err
+
+
 def test_the_closing_tables_show_the_worst_case_beside_the_clean_one(tmp_path, capsys):
     model, x, y, residuals = linear_problem(10)
     settings = {"rho": 0.2, "quiet": False, "best_metric": "val_robust_loss"}

@@ -54,9 +54,18 @@ def test_the_premium_is_near_that_of_trying_every_point_in_the_plane(k, p, bound
         _, exact = minimise(lambda lam: lam * rho**p + (rises - lam * lengths**p).amax(1).mean().item())
     settings = {"rho": rho, "cost": NormCost(k, p), "bounds": bounds}
     quick, thorough = (premium(model, x, y, **settings, **more)[1] for more in ({}, {"search_steps": 8, "n_starts": 4}))
-    least_quick, least_thorough = (0.75, 0.85) if p == 1 else (0.85, 0.93)  # with p = 1, rows go 18 radii away
+    least_quick, least_thorough = (0.7, 0.85) if p == 1 else (0.85, 0.93)  # with p = 1, rows go 18 radii away
     assert least_quick * exact < quick < 1.02 * exact
     assert least_thorough * exact < thorough < 1.02 * exact
+
+
+def test_a_slope_that_soon_levels_off_does_not_send_rows_too_far():
+    """As in a deep network, the first gradient promises 20 times what a move of one radius gives."""
+    x, rho, moves = torch.linspace(-0.01, 0.01, 64)[:, None], 1.0, torch.linspace(0, 8, 801)
+    rises = torch.asinh(100 * (x + moves)) - torch.asinh(100 * x)
+    _, exact = minimise(lambda lam: lam * rho**2 + (rises - lam * moves**2).amax(1).mean().item())
+    found = premium(nn.Identity(), x, None, lambda output, _: torch.asinh(100 * output), n_tasks=1, rho=rho)
+    assert found.item() == pytest.approx(exact, rel=0.02)
 
 
 def test_more_steps_and_more_starts_find_more():

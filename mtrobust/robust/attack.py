@@ -172,7 +172,7 @@ class _Attacker:
         if found.aim is None:
             course = proposal.course(start.gradient, group.terms, group.room)
             peak = search(probe, course, start, self.effort.search_steps)
-            found = _Found(proposal.aim(peak, course, group.terms), elasticity_at(peak, course, proposal.power))
+            found = _Found(proposal.aim(peak, course, group.terms), elasticity_at(peak, course))
         return map_tensors(lambda field: field.unflatten(0, (n_starts, -1)).transpose(0, 1), self.grid.gather(found))
 
     def of_draws(self, found: _Found, draws: Tensor) -> _Found:

@@ -1,7 +1,8 @@
 """The gradient ascent that finds each row's peak of loss less price: which way to move, and how far.
 
 A row's *pull* is a running mean of the gradients that it has met, and it heads where the cost's geometry makes the
-most of that pull. How far comes from a cubic through the loss and its slope at the row and at the last point.
+most of that pull. How far comes from a cubic through the loss and its slope at the row and at the last point. The
+less the loss behaves like one, the more the row keeps to about one radius, as projected gradient ascent would.
 """
 
 import math
@@ -14,11 +15,15 @@ from torch import Tensor
 
 __all__ = ["Course", "Peak", "Start", "direction", "dot", "elasticity_at", "search", "unit", "varied"]
 
+# These were chosen on the kinds of network in benchmarks/networks.py, with other seeds and rows.
 _FIRST_RADII = 2.0  # a confident model shows nothing nearer by, and coming back in is interpolation
 _HIDDEN_RADII = 16.0  # how far out to look for a boundary that the gradient only hints at
 _HIDDEN_MARGIN = 4.0  # the loss there must be this many times the price, as growth slows at the boundary
-_TURN = 3.6
+_NO_GAIN = 0.005  # of the price of one radius
+_TURN = 2.0
 _STRIDE = 3  # the most that one step multiplies the distance by
+_WARY_GROWTH = 1.7  # and the price, unless the loss is a parabola
+_MOST_RETREAT = 0.4  # the least that doubt alone multiplies the distance by
 _NODES = 16  # distances compared between the row and the last point, and as densely beyond it
 _LEAST_RADII, _MOST_RADII = 1e-3, 36.0
 _MOST_ELASTICITY = 1e6
@@ -29,6 +34,7 @@ class Course(ABC):
     """How some rows can move, and at what price. Tensors start with the rows."""
 
     radius: Tensor  # the distance at which a row spends its share of the budget
+    power: float  # of the distance, in the cost
     is_priced = True  # if not, rows go to `radius` for nothing
 
     @abstractmethod
@@ -42,10 +48,6 @@ class Course(ABC):
     @abstractmethod
     def price(self, distances: Tensor) -> Tensor:
         """In the loss's units, for [rows, any number of distances]."""
-
-    @abstractmethod
-    def first_order(self, slope: Tensor) -> Tensor:
-        """The best distance under a linear loss."""
 
     def linear_rise(self, gradient: Tensor, pull: Tensor, heading: Tensor, distance: Tensor) -> tuple[Tensor, Tensor]:
         """What a linear loss gains from the move over `distance`, and would gain if it had its last slope all along."""
@@ -85,11 +87,7 @@ def search(probe: Probe, course: Course, start: Start, steps: int) -> Peak:
     best = Peak(move=torch.zeros_like(pull), distance=zero, pull=pull, gain=zero, bend=zero, give=zero)
     heading = course.heading(pull)
     first_slope = dot(start.gradient, heading)
-    distance = farthest = course.radius
-    if course.is_priced:
-        scale = torch.maximum(course.radius, course.first_order(first_slope))
-        farthest = torch.maximum(_MOST_RADII * course.radius, _STRIDE**2 * scale)
-        distance = torch.minimum(_first_distance(course, start.value, first_slope, scale) * start.reach, farthest)
+    distance = _first_distance(course, start.value, first_slope) * start.reach if course.is_priced else course.radius
     toward, bend, give = pull, zero, zero
     if start.detour is not None:
         toward = unit(pull + start.detour)
@@ -116,12 +114,10 @@ def search(probe: Probe, course: Course, start: Start, steps: int) -> Peak:
         toward = pull = unit(pull.add(direction(gradient), alpha=_turn_rate(step, steps)))
         heading = course.heading(pull)
         if course.is_priced:
-            # Along the new heading and at the same distance, to first order.
-            linear_rise, far_rise = course.linear_rise(gradient, pull, heading, distance)
-            turned_rise = rise + linear_rise - dot(gradient, move)
-            plan = _plan(course, distance, distance * first_slope, turned_rise, far_rise, _STRIDE)
-            distance = plan.distance.clamp(_LEAST_RADII * course.radius, farthest)
-            give = plan.give * (distance < farthest)
+            turned, far_rise = course.linear_rise(gradient, pull, heading, distance)
+            distance, give = _next_distance(
+                course, distance, distance * first_slope, rise, dot(gradient, move), turned, far_rise
+            )
         else:
             distance = course.radius
     return best
@@ -133,8 +129,9 @@ def varied(start: Start, is_varied: Tensor, normal: Tensor, normal_for_reach: Te
     return Start(start.value, start.gradient, unit(normal) * is_varied[:, None], reach)
 
 
-def elasticity_at(peak: Peak, course: Course, power: float) -> Tensor:
+def elasticity_at(peak: Peak, course: Course) -> Tensor:
     """−d log(cost) / d log(λ). A higher price draws a peak nearer, and sends home a row that gains little."""
+    power = course.power
     going_home = 1 + course.price(peak.distance[:, None])[:, 0] / peak.gain
     moving = torch.maximum(power * peak.give, going_home).clamp(max=_MOST_ELASTICITY)
     # A row that stays may be about to run off, all the more suddenly as p nears 1.
@@ -174,10 +171,11 @@ def _turn_rate(step: int, steps: int) -> float:
     return _TURN / math.sqrt(steps) * (1 - step / steps)
 
 
-def _first_distance(course: Course, value: Tensor, slope: Tensor, scale: Tensor) -> Tensor:
+def _first_distance(course: Course, value: Tensor, slope: Tensor) -> Tensor:
     """Two radii, unless the loss is tiny and would outgrow the price only farther out.
 
-    Far from a class boundary the loss grows exponentially, at the rate slope / value.
+    Far from a class boundary the loss grows exponentially, at the rate slope / value. The rate itself often grows
+    on the way, so the row goes only to the geometric mean of two radii and the distance that this predicts.
     """
     radii = torch.logspace(
         math.log2(_FIRST_RADII), math.log2(_HIDDEN_RADII), 13, base=2, dtype=value.dtype, device=value.device
@@ -186,7 +184,39 @@ def _first_distance(course: Course, value: Tensor, slope: Tensor, scale: Tensor)
     grown = value[:, None] * ((slope / value)[:, None] * distances).exp()
     is_worth_it = grown > _HIDDEN_MARGIN * course.price(distances)
     nearest = is_worth_it.to(torch.uint8).argmax(1, keepdim=True)  # the first of all, if none is
-    return torch.maximum(distances.gather(1, nearest)[:, 0], scale)
+    return (distances[:, 0] * distances.gather(1, nearest)[:, 0]).sqrt()
+
+
+def _next_distance(
+    course: Course, distance: Tensor, near_rise: Tensor, rise: Tensor, radial: Tensor, turned: Tensor, far_rise: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The next point's distance, and its give.
+
+    The arguments are as for `_plan`. A linear loss with the last gradient rises by `radial` over the last move, and
+    by `turned` over as long a one on the new heading.
+    """
+    # On a rugged loss the first gradient promised far more than came, and the last one will do the same.
+    trust = (rise / near_rise).nan_to_num(1).clamp(0, 1).square()
+    rise_if_turned, far_rise = rise + trust * (turned - radial), radial.lerp(far_rise, trust)
+    plan = _plan(course, distance, near_rise, rise_if_turned, far_rise, _STRIDE)
+
+    # Only a parabola can be followed far beyond the last point.
+    cubic_share = ((near_rise + far_rise - 2 * rise_if_turned) / rise_if_turned).abs().nan_to_num(1)
+    stride = (_STRIDE - 5 * cubic_share).clamp(min=_WARY_GROWTH ** (1 / course.power))
+    farthest = torch.minimum(stride * distance, _MOST_RADII * course.radius)
+    planned = torch.minimum(plan.distance, farthest).maximum(_LEAST_RADII * course.radius)
+
+    # A rugged loss, or one that has levelled off, does not say where it rose. Doubt draws the row towards the radius.
+    still_rising = (2 * radial / rise).nan_to_num(1).clamp(0, 1)
+    doubt = 1 - torch.minimum(trust, still_rising)
+    retreat = ((course.radius / planned) ** doubt).clamp(min=_MOST_RETREAT)
+    planned = planned * retreat
+
+    # A loss that is still small, but grows faster than any parabola, has a boundary farther out.
+    paid, at_radius = course.price(torch.stack([distance, course.radius], dim=1)).unbind(1)
+    is_short = (plan.gain < _NO_GAIN * at_radius) & (rise < paid / 10) & (far_rise > 2 * rise)
+    onward = torch.minimum(2 * distance, _MOST_RADII * course.radius)
+    return torch.where(is_short, onward, planned), plan.give * (plan.distance < farthest) * ~is_short
 
 
 def _plan(course: Course, distance: Tensor, near_rise: Tensor, rise: Tensor, far_rise: Tensor, stride: int) -> _Plan:

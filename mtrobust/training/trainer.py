@@ -40,6 +40,8 @@ from mtrobust.training.stopping import BY_FILE, StopRequests
 
 __all__ = ["Result", "Trainer"]
 
+_WEAK_SEARCH = 0.5
+
 
 @dataclass(frozen=True)
 class Result:
@@ -240,6 +242,10 @@ class Trainer:
                 with robust.estimator_for(scorer, batch, self.grid, share, n_pairs) as estimator:
                     found.append(find_candidates(estimator, robust.lam))
         result = audit(found, robust.multiplier.price_of_budget, self.grid)
+        qualities = zip(self.criterion.names, result.quality.tolist(), strict=True)
+        if weak := [f"{quality:.0%} for {name!r}" for name, quality in qualities if quality < _WEAK_SEARCH]:
+            found_share = f"the search finds {', '.join(weak)} of what a stronger one does"
+            self._say(f"at step {self.step} {found_share}; a run with more search_steps would be more robust")
         return validation_row(metrics) | audit_row(self.criterion.names, metrics, result)
 
     def _stress_test(self) -> None:

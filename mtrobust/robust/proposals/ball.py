@@ -37,8 +37,8 @@ class NormCourse(Course):
 
     is_priced = False
 
-    def __init__(self, norm: float, radius: Tensor, room: Room) -> None:
-        self.norm, self.radius, self.room = norm, radius, room
+    def __init__(self, norm: float, power: float, radius: Tensor, room: Room) -> None:
+        self.norm, self.power, self.radius, self.room = norm, power, radius, room
         # A pull lies between −1 and 1, so these stop it where a value is on its bound and pushed against it.
         self._stops = None if room.low is None or room.high is None else (room.low.sign(), room.high.sign())
 
@@ -74,9 +74,6 @@ class NormCourse(Course):
     def price(self, distances: Tensor) -> Tensor:
         return torch.zeros_like(distances)
 
-    def first_order(self, slope: Tensor) -> Tensor:
-        return self.radius
-
     def steepest(self, pull: Tensor) -> Tensor:
         return pull if self.norm == 2 else steepest(pull, self.norm)
 
@@ -104,7 +101,7 @@ class BallProposal(Proposal):
     norm: float
 
     def course(self, gradient: Tensor, terms: Terms, room: Room) -> Course:
-        return NormCourse(self.norm, torch.full_like(terms.lam, self.rho), room)
+        return NormCourse(self.norm, self.power, torch.full_like(terms.lam, self.rho), room)
 
     def aim(self, peak: Peak, course: Course, terms: Terms) -> _Aim:
         return _Aim(peak.move, peak.distance)

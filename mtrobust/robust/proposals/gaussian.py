@@ -23,15 +23,11 @@ class _QuadraticCourse(NormCourse):
     is_priced = True
 
     def __init__(self, radius: Tensor, room: Room, stiffness: Tensor) -> None:
-        super().__init__(2, radius, room)
-        self.stiffness = stiffness
+        super().__init__(2, 2, radius, room)
         self._factor = stiffness[:, None] / 2
 
     def price(self, distances: Tensor) -> Tensor:
         return self._factor * distances.square()
-
-    def first_order(self, slope: Tensor) -> Tensor:
-        return slope / self.stiffness
 
 
 class _Aim(NamedTuple):

@@ -98,10 +98,9 @@ class _ShiftCourse(Course):
 
     def __init__(self, proposal: SampledProposal, gradient: Tensor, terms: Terms, room: Room) -> None:
         self.proposal, self.slope = proposal, torch.linalg.vector_norm(gradient, dim=-1, keepdim=True)
+        self.power = proposal.power
         self.terms, self.room = map_tensors(lambda tensor: tensor[:, None], (terms, room))
-        shift = self.shift(direction(gradient))
-        self.suggested = torch.linalg.vector_norm(shift, dim=-1)
-        _, cost = self._made(unit(shift))
+        _, cost = self._made(unit(self.shift(direction(gradient))))
         self.unit_cost = cost.nan_to_num(0, posinf=0)
         self.radius = (proposal.rho / self.unit_cost ** (1 / proposal.power)).nan_to_num(posinf=1)
 
@@ -126,13 +125,10 @@ class _ShiftCourse(Course):
         return self._made(distance[:, None] * unit(self.shift(pull)))[0], distance
 
     def cost_at(self, distances: Tensor) -> Tensor:
-        return self.unit_cost[:, None] * distances**self.proposal.power
+        return self.unit_cost[:, None] * distances**self.power
 
     def price(self, distances: Tensor) -> Tensor:
         return self.terms.lam * self.cost_at(distances) + self.terms.epsilon * distances.square() / 2
-
-    def first_order(self, slope: Tensor) -> Tensor:
-        return self.suggested
 
     def _made(self, shift: Tensor) -> tuple[Tensor, Tensor]:
         move, cost = self.proposal.charged(self.proposal.moved(shift[:, None], self.terms, self.room), self.room)

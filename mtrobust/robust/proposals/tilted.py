@@ -19,7 +19,6 @@ from mtrobust.robust.search import Peak
 
 __all__ = ["TiltedProposal"]
 
-_FIRST_ORDER_RADII = 4.0  # with p = 1, a row steeper than λ would go on for ever
 _LEAST_BEND = 1 / 20  # of price / distance². With p = 1 the price is straight, and it is the loss that ends the peak.
 
 
@@ -89,7 +88,7 @@ class _TiltedCourse(NormCourse):
     is_priced = True
 
     def __init__(self, proposal: TiltedProposal, gradient: Tensor, terms: Terms, room: Room) -> None:
-        super().__init__(proposal.norm, torch.full_like(terms.lam, proposal.rho), room)
+        super().__init__(proposal.norm, proposal.power, torch.full_like(terms.lam, proposal.rho), room)
         self.proposal, self.blocks = proposal, proposal.blocks(terms, room)
         gradients, shares = proposal.by_block(gradient)
         self.curves = [block.curve(part, proposal.rho) for block, part in zip(self.blocks, gradients, strict=True)]
@@ -102,10 +101,6 @@ class _TiltedCourse(NormCourse):
 
     def price(self, distances: Tensor) -> Tensor:
         return self.curve.price(self.proposal.precise(distances)).to(distances.dtype)
-
-    def first_order(self, slope: Tensor) -> Tensor:
-        distance = self.curve.distance_at(self.proposal.precise(slope)).to(slope.dtype)
-        return torch.minimum(distance, _FIRST_ORDER_RADII * self.radius)
 
     def steepest(self, pull: Tensor) -> Tensor:
         if not self.proposal.n_targets:
