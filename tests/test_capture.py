@@ -40,7 +40,7 @@ def test_a_step_runs_on_the_meta_device(tmp_path, monkeypatch, variant):
     step.balancer._trained, engine._parameters = list(step.balancer.parameters()), list(engine.model.parameters())
     engine.learning_rate = engine.learning_rate.to(meta)
     monkeypatch.setattr(engine.optimizer, "step", lambda: None)  # torch has no fused AdamW for this device
-    monkeypatch.setattr("mtrobust.robust.loss.require_independent_rows", lambda *_: None)
+    monkeypatch.setattr("mtrobust.robust.loss.require_attackable", lambda *_: None)
     step(6, batch, share)
     assert step.meter.sums.is_meta
     assert engine.model.body[0].weight.grad.is_meta

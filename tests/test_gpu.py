@@ -1,4 +1,4 @@
-"""On a GPU, where there is one; compilation is also checked without."""
+"""On a GPU, where there is one; compilation and 16 bits are also checked without."""
 
 import copy
 
@@ -10,7 +10,7 @@ from scenarios import TASKS, Net, assert_same, data
 from mtrobust import RobustLoss
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-EXACT = {"gradient": "exact", "steps": 8}
+EXACT = {"gradient": "exact", "epsilon": 0.006, "steps": 8}
 
 
 def premium_and_gradient(model, device, **options):
@@ -22,21 +22,30 @@ def premium_and_gradient(model, device, **options):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
-def test_compiled_scoring_equals_eager_scoring(device):
+def test_the_compiled_loss_equals_the_eager_one(device):
     model, graphs = Net(noisy=False), torch._dynamo.utils.counters["stats"]["unique_graphs"]
     found = premium_and_gradient(model, device, lam=5.0, compile=True)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > graphs
     torch.testing.assert_close(found, premium_and_gradient(model, "cpu", lam=5.0), rtol=1e-3, atol=1e-5)
 
 
-@needs_gpu
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("rho", [0.01, 1.0])
-def test_mixed_precision_keeps_the_premium(dtype, rho):
+def test_mixed_precision_keeps_the_premium(device, dtype, rho):
     model = Net(noisy=False)
-    with torch.autocast("cuda", dtype):
-        found, _ = premium_and_gradient(model, "cuda", rho=rho)
-    torch.testing.assert_close(found, premium_and_gradient(model, "cpu", rho=rho)[0], rtol=0.1, atol=0)
+    with torch.autocast(device, dtype):
+        found, _ = premium_and_gradient(model, device, rho=rho)
+    torch.testing.assert_close(found, premium_and_gradient(model, "cpu", rho=rho)[0], rtol=0.05, atol=0)
+
+
+@needs_gpu
+def test_a_run_as_cuda_graphs_equals_the_eager_one(tmp_path):
+    common = {"dtype": "float32", "steps": 8, "n_starts": 1, "n_samples": None, "counts_calls": False}
+    scenarios = {"eager": common, "compiled": common | {"compile": True}}
+    outcomes = run_scenarios(tmp_path, scenarios, ranks=1, env={"CUDA_VISIBLE_DEVICES": "0"})
+    assert outcomes["compiled"][0]["device"] == "cuda"
+    assert_same(outcomes["compiled"][0], outcomes["eager"][0], "compiled")
 
 
 @needs_gpu

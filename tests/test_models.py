@@ -89,3 +89,18 @@ def test_activation_checkpointing_works_unless_it_is_reentrant():
     torch.testing.assert_close(losses(lambda x: checkpoint(model, x, use_reentrant=False)), losses(model))
     with pytest.raises(ValueError, match="pass use_reentrant=False"):
         losses(lambda x: checkpoint(model, x, use_reentrant=True))
+
+
+def test_a_backbone_under_no_grad_is_refused_unless_training_is_plain(tmp_path):
+    class Frozen(nn.Sequential):
+        def forward(self, x):
+            with torch.no_grad():
+                features = self[0](x)
+            return self[1](features)
+
+    model, x = Frozen(nn.Linear(4, 4), nn.Linear(4, 1)), torch.randn(16, 4)
+    with pytest.raises(ValueError, match="no gradient reaches"):
+        RobustLoss(TASKS)(model, x, x[:, 0])
+    robust = RobustLoss(TASKS, perturb="1")
+    assert robust(model, x, x[:, 0]) > robust.readings.loss
+    assert fit(model, TASKS, TensorDataset(x, x[:, 0]), tmp_path, rho=0).finished

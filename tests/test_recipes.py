@@ -1,4 +1,4 @@
-"""Each recipe's quick mode on two ranks with the samples split, on its real data."""
+"""Each recipe's quick mode on two ranks in bf16 with the starts split, on its real data."""
 
 import importlib.util
 import math
@@ -16,7 +16,18 @@ FASHION = Path("/usr/share/datasets/fashion-mnist")
 
 
 def run_recipe(name, engine, folder, *arguments, **environment):
-    options = ["--quick", "--sample-parallel", 2, "--no-wandb", "--output", folder]
+    options = [
+        "--quick",
+        "--sample-parallel",
+        2,
+        "--n-starts",
+        2,
+        "--precision",
+        "bf16",
+        "--no-wandb",
+        "--output",
+        folder,
+    ]
     result = run([*launcher(engine), ROOT / "recipes" / f"{name}.py", *options, *arguments], env=environment)
     assert f"{'DDP' if engine == 'ddp' else 'DeepSpeed ZeRO 3'} on cpu, grid 1 × 2" in result.stderr
     row = metric_rows(folder)[-1]

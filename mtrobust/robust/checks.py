@@ -1,19 +1,21 @@
-"""What the loss finds out about a model for itself: whether its rows are independent, and how much it rounds."""
+"""What the loss finds out about a model for itself: whether it can be attacked, and how much it rounds."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from mtrobust.core.batch import Batch, slices
 from mtrobust.core.criteria import Criterion
-from mtrobust.core.modes import call_model
+from mtrobust.core.modes import Model, call_model
 from mtrobust.core.precision import Precision
 from mtrobust.errors import InputError
+from mtrobust.robust.adversary import Adversary
 from mtrobust.robust.estimator import Estimator, Readings
 from mtrobust.robust.passes import Widening
 
-__all__ = ["needed_widening", "require_independent_rows"]
+__all__ = ["needed_widening", "require_attackable"]
 
 _TRIED_ROWS = 4
 _COUPLING, _ROUNDING = 0.05, 1e-5  # a share of the loss, and an allowance for one that is 0
@@ -22,9 +24,44 @@ _MAY_BEND_VALUES, _MAY_MISLEAD_SEARCH = 0.015, 0.08
 _TOLERANCE = 0.03  # of the premium
 
 
-def require_independent_rows(precision: Precision, criterion: Criterion, batch: Batch) -> None:
+def require_attackable(precision: Precision, adversaries: list[Adversary], batch: Batch) -> None:
+    few = batch[:_TRIED_ROWS]  # the placeholder of a missing label serves as well as a label
+    _require_independent_rows(precision, adversaries[0].criterion, few)
+    if any(adversary.threat.norm_cost is not None for adversary in adversaries):
+        _require_input_gradient(precision, adversaries[0], few)
+
+
+def _require_input_gradient(precision: Precision, adversary: Adversary, few: Batch) -> None:
+    """With none, the search would find nothing, and training would be plain without a word."""
+
+    def total(moves: Tensor) -> Tensor:
+        def call(model: Model, x: Any) -> Any:
+            return adversary.site.call(model, x, moves, None)
+
+        return adversary.criterion.all_losses(precision.run(call, few.x, wide=True), few.y, len(few)).nansum()
+
+    still = few.labelled.new_zeros(len(few), adversary.proposal.n_features, dtype=precision.dtype)
+    with torch.enable_grad():
+        at_rest = total(still.requires_grad_())
+        try:
+            if at_rest.requires_grad and torch.autograd.grad(at_rest, still, allow_unused=True)[0] is not None:
+                return
+        except RuntimeError as error:
+            if "use_reentrant" not in str(error):
+                raise
+            raise InputError(
+                "the search needs the gradient of the model's input, which reentrant activation checkpointing "
+                "cannot give: pass use_reentrant=False to torch.utils.checkpoint"
+            ) from None
+    if total(still + adversary.threat.rho + 0.1) != at_rest:  # else the model just ignores its input
+        raise InputError(
+            "no gradient reaches the perturbed values, so the search cannot work. Freeze layers with "
+            "requires_grad_(False), not with torch.no_grad or detach; or set `perturb` to a layer after them"
+        )
+
+
+def _require_independent_rows(precision: Precision, criterion: Criterion, few: Batch) -> None:
     """Refuse a loss that changes when other rows join the batch, as the copies that are attacked do."""
-    few = batch[:_TRIED_ROWS]  # the placeholder of a missing label shows it as well as a label does
     rows = torch.arange(len(few), device=few.labelled.device)
     joined = few[torch.cat([rows, rows // 2])]
     alone, again, among_copies = (

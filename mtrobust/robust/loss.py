@@ -18,7 +18,7 @@ from mtrobust.core.tasks import Task
 from mtrobust.errors import InputError, require_choice, require_count, require_number
 from mtrobust.robust.adversary import Adversary, make_adversaries
 from mtrobust.robust.attack import Effort
-from mtrobust.robust.checks import needed_widening, require_independent_rows
+from mtrobust.robust.checks import needed_widening, require_attackable
 from mtrobust.robust.costs import Cost
 from mtrobust.robust.estimator import Estimate, Estimator, Readings
 from mtrobust.robust.multiplier import Multiplier
@@ -176,8 +176,8 @@ class RobustLoss(FullPrecision, Stateful):
             built = make_adversaries(
                 self.criterion, self.threats, self.site, shape, rows, precision.dtype, self.is_shared, is_free
             )
-            if self._built[0] is None and not self.is_plain:
-                require_independent_rows(precision, self.criterion, rows)
+            if self._built[0] is None:
+                require_attackable(precision, built, rows)
         self._built = key, built
         return built
 

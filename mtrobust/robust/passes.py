@@ -10,7 +10,6 @@ from torch import Tensor
 from mtrobust.core.batch import Batch, concatenate, map_tensors, slices, take
 from mtrobust.core.modes import Model
 from mtrobust.core.precision import Precision
-from mtrobust.errors import InputError
 from mtrobust.robust.adversary import Adversary, Losses, Pairs
 from mtrobust.robust.proposals.base import Terms
 
@@ -112,9 +111,8 @@ class Passes:
         for chunk in self._chunks(batch, len(batch)):
             with torch.enable_grad():
                 leaf = self._still(chunk, terms).requires_grad_()
-                losses = self._losses(
-                    chunk, terms, leaf, self._searches_wide
-                ).as_labelled  # `terms` are for a class change
+                # Only a change of class reads `terms`, so those of the pairs will do.
+                losses = self._losses(chunk, terms, leaf, self._searches_wide).as_labelled
                 gradients = [self._gradient(losses[:, task], leaf, keep_graph=task != tasks[-1]) for task in tasks]
             parts.append((losses.detach(), torch.stack(gradients, dim=1)))
         by_row, gradient = concatenate(parts)
@@ -126,15 +124,7 @@ class Passes:
         # A small loss has a small gradient, which float16 would round to 0.
         amplify = self.precision.may_underflow
         factor = (1 / values.detach().abs()).clamp(max=_MOST_AMPLIFICATION) if amplify else torch.ones_like(values)
-        try:
-            (gradient,) = torch.autograd.grad(values, leaf, factor, retain_graph=keep_graph, allow_unused=True)
-        except RuntimeError as error:
-            if "use_reentrant" not in str(error):
-                raise
-            raise InputError(
-                "the search needs the gradient of the model's input, which reentrant activation checkpointing "
-                "cannot give: pass use_reentrant=False to torch.utils.checkpoint"
-            ) from None
+        (gradient,) = torch.autograd.grad(values, leaf, factor, retain_graph=keep_graph, allow_unused=True)
         if gradient is None:
             return torch.zeros_like(leaf)
         return (gradient / factor[:, None] if amplify else gradient).nan_to_num(0, 0, 0)

@@ -10,12 +10,10 @@ from torch import Tensor, nn
 
 from mtrobust.core.batch import map_tensors
 from mtrobust.core.modes import evaluating
-from mtrobust.core.precision import Precision
 from mtrobust.core.tasks import Task
 from mtrobust.data.loader import fingerprint
 from mtrobust.data.sources import Source
 from mtrobust.errors import InputError
-from mtrobust.robust.checks import require_independent_rows
 from mtrobust.robust.costs import parse_cost
 from mtrobust.robust.loss import RobustLoss
 from mtrobust.training.config import TrainConfig
@@ -71,8 +69,6 @@ def try_out(model: nn.Module, robust: RobustLoss, source: Source) -> bool:
         robust.plain_total(model, batch)
         try:
             robust.adversaries(model, batch)
-            if robust.is_plain:  # as the stress test would refuse it
-                require_independent_rows(Precision.of(model, batch.x), robust.criterion, batch)
         except InputError:
             if robust.is_plain:
                 return False
