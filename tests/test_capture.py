@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from launching import run_scenarios
 from scenarios import assert_same, build, data, run_scenario
 
 from mtrobust.core import modes
@@ -64,7 +65,7 @@ def compile_whole(monkeypatch):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_compiled_run_has_no_break_and_equals_the_eager_one(tmp_path, compile_whole, variant):
     compile_whole("inductor" if variant == "defaults" else "eager")
-    settings = DEFAULTS | VARIANTS[variant] | {"steps": 6}
+    settings = DEFAULTS | VARIANTS[variant] | {"steps": 6, "dtype": "float32" if variant == "defaults" else "float64"}
     expected = run_scenario(tmp_path / "eager", counts_calls=False, **settings)
     assert_same(run_scenario(tmp_path / "compiled", counts_calls=False, compile=True, **settings), expected, variant)
 
@@ -75,3 +76,10 @@ def test_a_new_step_and_learning_rate_compile_nothing_again(tmp_path, compile_wh
     step(6, batch, share)
     with torch.compiler.set_stance("fail_on_recompile"):
         step(3, batch, share)  # at another learning rate
+
+
+def test_two_compiled_ranks_equal_one_eager_process(tmp_path):
+    settings = DEFAULTS | {"steps": 6, "n_starts": 2, "epsilon": 0.006, "counts_calls": False}
+    scenarios = {"split": settings | {"compile": True, "sample_parallel": 2}}
+    outcomes = run_scenarios(tmp_path / "two", scenarios)
+    assert_same(outcomes["split"][0], run_scenario(tmp_path / "one", **settings), "compiled")

@@ -63,7 +63,9 @@ class Grid:
         """Join each tensor's rows with its peers' on the sample axis, in one message whatever their types."""
         if self.sample == 1:
             return nested
-        tensors = tensors_in(nested)
+        given = tensors_in(nested)
+        # Compiled code cannot view bytes as booleans.
+        tensors = [tensor.to(torch.uint8) if tensor.dtype == torch.bool else tensor for tensor in given]
         widest_first = sorted(range(len(tensors)), key=lambda index: -tensors[index].itemsize)
         parts = [tensors[index].detach().reshape(-1).contiguous().view(torch.uint8) for index in widest_first]
         padding = parts[0].new_zeros(-sum(map(len, parts)) % 8)  # with the order, keeps every part aligned
@@ -72,4 +74,4 @@ class Grid:
         dist.all_gather(list(received), message, group=self.sample_group)
         pieces = dict(zip(widest_first, received.split([*map(len, parts), len(padding)], dim=1), strict=False))
         joined = [pieces[i].view(tensor.dtype).reshape(-1, *tensor.shape[1:]) for i, tensor in enumerate(tensors)]
-        return refill(nested, joined)
+        return refill(nested, [whole.to(tensor.dtype) for whole, tensor in zip(joined, given, strict=True)])

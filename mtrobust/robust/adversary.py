@@ -62,6 +62,7 @@ class Adversary:
     scale: Tensor | None  # [coordinates]: a unit of each in the data's units
     noise_scales: Tensor | None  # with a change of class, the default ω for each number of coordinates
     is_free: bool  # λ is held at 0
+    tracked_zero: Tensor  # adding it starts a graph, as `requires_grad_` would, which torch 2.11 cannot compile
 
     @property
     def n_columns(self) -> int:
@@ -219,6 +220,7 @@ def make_adversaries(
             if target.n_classes
             else None,
             is_free=is_free,
+            tracked_zero=torch.zeros((), dtype=dtype, device=device, requires_grad=True),
         )
         adversaries.append(adversary)
     return adversaries

@@ -137,7 +137,8 @@ def attack_pairs(
         rows, source = torch.arange(len(group.batch), device=lam.device), group.batch
         points = attacker.all_points(rows, group, group_lse, *kept)
     # Padding stays at its row, where it can do no harm to BatchNorm's statistics.
-    points = points._replace(move=points.move.nan_to_num(0, 0, 0).mul_(points.labelled.any(1, keepdim=True)))
+    move = points.move.nan_to_num(0, 0, 0).mul_(points.labelled.any(1, keepdim=True))
+    points = Points(points.row, points.labelled, move, points.weight, points.terms)
     slope = adversary.proposal.slope(start.gradient)
     totals = _totals(passes, labelled, terms, plain, lse, n_draws, chosen.elasticity[:, 0], slope)
     return Attack(
@@ -180,11 +181,8 @@ class _Attacker:
         if self.effort.n_starts == 1:
             return found
         starts = (draws * self.effort.n_starts // self.n_draws).clamp(max=self.effort.n_starts - 1)
-
-        def pick(field: Tensor) -> Tensor:
-            return field.take_along_dim(starts[..., None] if field.dim() == 3 else starts, dim=1)
-
-        return map_tensors(pick, found)
+        pairs = torch.arange(len(found.elasticity), device=draws.device)[:, None]
+        return map_tensors(lambda field: field[pairs, starts], found)
 
     def draw(self, group: _Group, aim: Any, draws: range | Tensor) -> Samples:
         terms, room = map_tensors(lambda field: field[:, None], (group.terms, group.room))

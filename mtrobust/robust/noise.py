@@ -18,6 +18,8 @@ _SHIFTS = (30, 27, 31)
 
 def _hash(key: Tensor | int, counter: Tensor) -> Tensor:
     """Output number `counter` of the SplitMix64 stream that starts at `key`."""
+    if torch.compiler.is_compiling():
+        counter = counter ^ 0  # or a range is multiplied out as an index, which may not wrap around
     state = key + counter * _STRIDE
     for shift, multiplier in zip(_SHIFTS, (*_MULTIPLIERS, None), strict=True):
         state ^= (state >> shift).bitwise_and_((1 << (64 - shift)) - 1)  # torch's shift keeps the sign

@@ -49,7 +49,7 @@ class Passes:
 
     def score(self, batch: Batch, terms: Terms, moves: Tensor) -> Losses:
         """The losses that the robust loss is read from."""
-        return self._losses_in_chunks(batch, terms, moves, self.widening >= Widening.VALUES)
+        return self._losses_in_chunks(batch, terms, moves, self.widening != Widening.NONE)
 
     def probe(self, batch: Batch, terms: Terms, moves: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor | None]:
         """For the search: the values at `moves`, and their gradients."""
@@ -78,7 +78,7 @@ class Passes:
 
     @property
     def _searches_wide(self) -> bool:
-        return self.widening >= Widening.ALL
+        return self.widening == Widening.ALL
 
     def _losses(self, batch: Batch, terms: Terms, moves: Tensor, wide: bool) -> Losses:
         adversary = self.adversary
@@ -99,9 +99,9 @@ class Passes:
         parts = []
         for chunk, own_terms, own_moves in self._chunks((batch, terms, moves), len(batch)):
             with torch.enable_grad():
-                leaf = own_moves.detach().requires_grad_()
-                losses = self._losses(chunk, own_terms, leaf, self._searches_wide)
-                gradient = self._gradient(self.value(losses, own_terms), leaf, keep_graph=False)
+                tracked = own_moves + self.adversary.tracked_zero
+                losses = self._losses(chunk, own_terms, tracked, self._searches_wide)
+                gradient = self._gradient(self.value(losses, own_terms), tracked, keep_graph=False)
             parts.append((map_tensors(Tensor.detach, losses), gradient))
         return concatenate(parts)
 
@@ -110,23 +110,23 @@ class Passes:
         tasks, parts = self.adversary.tasks, []
         for chunk in self._chunks(batch, len(batch)):
             with torch.enable_grad():
-                leaf = self._still(chunk, terms).requires_grad_()
+                tracked = self._still(chunk, terms) + self.adversary.tracked_zero
                 # Only a change of class reads `terms`, so those of the pairs will do.
-                losses = self._losses(chunk, terms, leaf, self._searches_wide).as_labelled
-                gradients = [self._gradient(losses[:, task], leaf, keep_graph=task != tasks[-1]) for task in tasks]
+                losses = self._losses(chunk, terms, tracked, self._searches_wide).as_labelled
+                gradients = [self._gradient(losses[:, task], tracked, keep_graph=task != tasks[-1]) for task in tasks]
             parts.append((losses.detach(), torch.stack(gradients, dim=1)))
         by_row, gradient = concatenate(parts)
         return _of_pairs(by_row, pairs), gradient.flatten(0, 1).index_select(0, pairs.row * len(tasks) + pairs.column)
 
-    def _gradient(self, values: Tensor, leaf: Tensor, keep_graph: bool) -> Tensor:
+    def _gradient(self, values: Tensor, tracked: Tensor, keep_graph: bool) -> Tensor:
         if not values.requires_grad:  # the model ignores its input
-            return torch.zeros_like(leaf)
+            return torch.zeros_like(tracked)
         # A small loss has a small gradient, which float16 would round to 0.
         amplify = self.precision.may_underflow
         factor = (1 / values.detach().abs()).clamp(max=_MOST_AMPLIFICATION) if amplify else torch.ones_like(values)
-        (gradient,) = torch.autograd.grad(values, leaf, factor, retain_graph=keep_graph, allow_unused=True)
+        (gradient,) = torch.autograd.grad(values, tracked, factor, retain_graph=keep_graph, allow_unused=True)
         if gradient is None:
-            return torch.zeros_like(leaf)
+            return torch.zeros_like(tracked)
         return (gradient / factor[:, None] if amplify else gradient).nan_to_num(0, 0, 0)
 
 

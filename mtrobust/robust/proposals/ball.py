@@ -18,7 +18,9 @@ def dual_norm(gradient: Tensor, norm: float) -> Tensor:
     """The most that a move of norm 1 can gain along `gradient`."""
     largest = gradient.abs().amax(-1)
     scaled = gradient / largest.clamp(min=torch.finfo(gradient.dtype).tiny)[..., None]
-    return largest * torch.linalg.vector_norm(scaled, math.inf if norm == 1 else 1 / (1 - 1 / norm), dim=-1)
+    dual = math.inf if norm == 1 else 1 / (1 - 1 / norm)
+    # Without `keepdim`, torch 2.11 traces a wrong shape where the axis has one value.
+    return largest * torch.linalg.vector_norm(scaled, dual, dim=-1, keepdim=True)[..., 0]
 
 
 def steepest(gradient: Tensor, norm: float) -> Tensor:

@@ -112,4 +112,4 @@ class _TiltedCourse(NormCourse):
 
     def length(self, move: Tensor) -> Tensor:
         norms = [torch.linalg.vector_norm(part, self.norm, dim=-1) for part in self.proposal.split(move)]
-        return torch.linalg.vector_norm(torch.stack(norms), self.proposal.power, dim=0)
+        return torch.linalg.vector_norm(torch.stack(norms), self.proposal.power, dim=0, keepdim=True)[0]
