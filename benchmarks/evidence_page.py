@@ -7,7 +7,7 @@ INTRODUCTION = """\
 # Results
 
 Does robust training help? `python benchmarks/evidence.py --data FOLDER` trains every model below on the CPU and writes
-this page. It takes about 90 minutes on one core.
+this page. It takes about 30 minutes on one core.
 
 **Error** is the mean over tasks of the RMSE in training standard deviations, or of the error rate. Each cell is the
 mean over seeds, ± a 95% t interval. *Clean* is held out from the training domain. *Worst case* moves each clean row by
