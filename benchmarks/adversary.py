@@ -144,6 +144,8 @@ def training(device, _, release):
             seconds = results["that release"][-1][0] / 2
         contenders = {
             "mtrobust": robust_losses(),
+            "mtrobust, 2 steps": robust_losses(search_steps=2),
+            "mtrobust, shared": robust_losses(adversary="shared"),
             "mtrobust, fast": robust_losses(adversary="shared", search_steps=1),
             f"PGD training, {PGD_STEPS} steps": pgd_losses,
         }
