@@ -6,6 +6,7 @@ import pytest
 import torch
 from launching import run_scenarios
 from scenarios import assert_same, build, data, run_scenario
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from mtrobust.core import modes
 from mtrobust.training.step import Step
@@ -48,6 +49,25 @@ def test_a_step_runs_on_the_meta_device(tmp_path, monkeypatch, variant):
     for read in (torch.Tensor.tolist, torch.Tensor.cpu, lambda tensor: tensor[tensor > 0], lambda t: bool(t[0])):
         with pytest.raises((RuntimeError, NotImplementedError)):
             read(step.robust.lam)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_sixteen_bit_step_reads_no_value_back(tmp_path, precision):
+    """The meta device has no autocast."""
+
+    class Reads(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            assert torch.Tag.data_dependent_output not in function.tags, function
+            return function(*args, **kwargs or {})
+
+    step, batch, share = started(tmp_path, noisy=True, precision=precision)
+    n_pairs = step.robust.count_pairs(batch.labelled)  # from labels that are still on the host
+    step.robust.count_pairs = lambda _: n_pairs
+    step.robust.multiplier.unstarted()
+    with Reads():
+        step(6, batch, share)
+        with pytest.raises(AssertionError):
+            step.robust.lam[0].item()
 
 
 @pytest.fixture

@@ -17,10 +17,10 @@ ARGUMENTS = json.loads((FORMATS / "v1" / "arguments.json").read_text())
 VERSIONS = [f"v{number}" for number in range(1, storage.FORMAT_VERSION + 1)]
 
 
-def assert_predicts_as_recorded(folder, version, tolerance=1e-5):
+def assert_predicts_as_recorded(folder, version):
     expected = json.loads((FORMATS / version / "predictions.json").read_text())
     predicted = mtrobust.load(folder).predict(TABLE)
-    assert predicted["yield"].tolist() == pytest.approx(expected["yield"], rel=tolerance)
+    assert predicted["yield"].tolist() == pytest.approx(expected["yield"], rel=1e-5)
     assert predicted["grade"].tolist() == expected["grade"]
 
 

@@ -146,11 +146,12 @@ class RobustLoss(FullPrecision, Stateful):
             losses = self.plain_total(model, batch) / count.clamp(min=1)
             self.readings = Readings.of_plain(losses.detach(), count)
             return losses
-        self.adversaries(unwrapped(model), batch)
+        scorer = unwrapped(model)
+        self.adversaries(scorer, batch)
         # Counting the labels waits for the device, which a CUDA graph cannot do.
         can_count = not self.is_compiled or batch.labelled.device.type == "cpu"
         n_pairs = self.count_pairs(batch.labelled) if can_count else None
-        estimate = self.estimate(unwrapped(model), batch, Grid(), Grid().share(len(batch)), n_pairs)
+        estimate = self.estimate(scorer, batch, Grid(), Grid().share(len(batch)), n_pairs)
         # A CUDA graph writes its next results over these.
         self.readings = map_tensors(Tensor.clone, estimate.readings) if self.is_compiled else estimate.readings
         if self.training:
