@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from mtrobust.tables.loading import load
     from mtrobust.tables.mlp import MLP
     from mtrobust.tables.table import Table
+    from mtrobust.training.callbacks import Callback
     from mtrobust.training.config import TrainConfig
     from mtrobust.training.trainer import Trainer
     from mtrobust.weighting import UW, UWSO, EqualWeights, FixedWeights
@@ -20,6 +21,7 @@ __all__ = [
     "MLP",
     "UW",
     "UWSO",
+    "Callback",
     "Cost",
     "Encoder",
     "EqualWeights",
@@ -44,6 +46,7 @@ _HOMES = (
     "training.config",
     "core.stateful",
     "core.tasks",
+    "training.callbacks",
     "weighting",
     "robust",
     "tables.mlp",

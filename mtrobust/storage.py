@@ -17,7 +17,7 @@ from mtrobust.errors import InputError, TrainingError
 
 __all__ = ["FORMAT_VERSION", "DamagedFile", "load_tensors", "replacing", "require_known_format", "save_tensors"]
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class DamagedFile(InputError):

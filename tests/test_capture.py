@@ -9,7 +9,6 @@ from scenarios import assert_same, build, data, run_scenario
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mtrobust.core import modes
-from mtrobust.training.step import Step
 
 DEFAULTS = {"dtype": "float32", "n_starts": 1, "n_samples": None, "batch_size": 9}
 VARIANTS = {
@@ -26,8 +25,7 @@ def started(folder, **settings):
     trainer = build(folder, **DEFAULTS | settings, steps=6)
     trainer.fit(data(45, 0))
     x, *y = data(9, 0).tensors
-    step = Step(trainer.engine, trainer.robust, trainer.balancer, trainer.meter, trainer.grid, trainer.config)
-    return step, trainer.criterion.read(x, y), trainer.grid.share(9)
+    return trainer.parts._step, trainer.criterion.read(x, y), trainer.grid.share(9)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -39,9 +37,8 @@ def test_a_step_runs_on_the_meta_device(tmp_path, monkeypatch, variant):
     step.robust.multiplier.unstarted()
     for module in (engine.model, engine.loss_scale, step.robust, step.balancer, step.meter):
         module.to(meta)
-    step.balancer._trained, engine._parameters = list(step.balancer.parameters()), list(engine.model.parameters())
-    engine.learning_rate = engine.learning_rate.to(meta)
-    monkeypatch.setattr(engine.optimizer, "step", lambda: None)  # torch has no fused AdamW for this device
+    step.balancer._trained, engine._parameters = list(step.balancer.parameters()), dict(engine.model.named_parameters())
+    monkeypatch.setattr(engine.optimizer, "step", lambda **_: None)  # torch has no fused AdamW for this device
     monkeypatch.setattr("mtrobust.robust.loss.require_attackable", lambda *_: None)
     step(6, batch, share)
     assert step.meter.sums.is_meta
@@ -61,8 +58,8 @@ def test_a_sixteen_bit_step_reads_no_value_back(tmp_path, precision):
             return function(*args, **kwargs or {})
 
     step, batch, share = started(tmp_path, noisy=True, precision=precision)
-    n_pairs = step.robust.count_pairs(batch.labelled)  # from labels that are still on the host
-    step.robust.count_pairs = lambda _: n_pairs
+    plan = step.robust.plan(step.engine.model, batch, step.grid, batch.labelled)  # from labels still on the host
+    step.robust.plan = lambda *_: plan
     step.robust.multiplier.unstarted()
     with Reads():
         step(6, batch, share)

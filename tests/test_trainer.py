@@ -191,7 +191,7 @@ def test_a_finished_run_is_reopened_and_not_rewritten(tmp_path):
     [
         ({"rho": 0.5}, "rho was 0.3 and is now 0.5"),
         ({"noisy": True}, "model body.0.bias was"),
-        ({"poisoned": True}, "training data checksum was"),
+        ({"poisoned": True}, "training data inputs changed"),
     ],
 )
 def test_another_run_is_refused_and_the_difference_named(tmp_path, change, named):

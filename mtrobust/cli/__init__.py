@@ -1,5 +1,7 @@
 """The command line. Heavy imports wait inside the commands, so that `--help` is quick."""
 
+import functools
+import inspect
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -7,22 +9,32 @@ from collections.abc import Callable, Sequence
 import tyro
 
 from mtrobust.cli import commands
+from mtrobust.cli.config_file import with_config_file
 from mtrobust.errors import exiting_on_error
 
 __all__ = ["main", "run_recipe"]
 
+_CONFIG_HELP = "--config FILE.yaml reads any of these settings from a file, and flags go on top."
+
 
 def run_recipe(recipe: Callable[..., object]) -> None:
-    """Call `recipe` with its arguments, and those of its dataclasses, read from flags. Bad input is one line."""
+    """Call `recipe` with its arguments, and those of its dataclasses, read from flags and `--config`.
+
+    Bad input is one line.
+    """
     with exiting_on_error():
-        tyro.cli(recipe, config=(tyro.conf.OmitArgPrefixes,))
+        arguments = with_config_file(recipe, sys.argv[1:])
+        tyro.cli(_recorded(recipe), args=arguments, config=(tyro.conf.OmitArgPrefixes,))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
     with exiting_on_error():
+        if arguments and arguments[0] in commands.COMMANDS:
+            arguments[1:] = with_config_file(getattr(commands, arguments[0]), arguments[1:])
         try:
             tyro.extras.subcommand_cli_from_dict(
-                {name: getattr(commands, name) for name in commands.COMMANDS},
+                {name: _recorded(getattr(commands, name)) for name in commands.COMMANDS},
                 prog="mtrobust",
                 description="Wasserstein-robust multi-task training.",
                 args=arguments,
@@ -31,3 +43,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
             sys.stdout.flush()
         except BrokenPipeError:  # as after `| head`
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _recorded(command: Callable[..., object]) -> Callable[..., object]:
+    @functools.wraps(command)
+    def call(*positional: object, **named: object) -> object:
+        from mtrobust.settings import recording
+
+        with recording(**inspect.signature(command).bind(*positional, **named).arguments):
+            return command(*positional, **named)
+
+    summary, _, details = (inspect.getdoc(command) or "").partition("\n\n")
+    call.__doc__ = f"{summary}\n\n{_CONFIG_HELP}\n\n{details}"
+    return call

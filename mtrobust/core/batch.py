@@ -29,6 +29,7 @@ class Batch:
     x: Any  # a tensor, or a dict of them
     y: Any  # in the form that the criterion takes, with placeholders for missing labels
     labelled: Tensor  # [rows, tasks]; False on padding rows too
+    weight: Tensor | None = None  # [rows, tasks]: the factor on each loss, where some task's rows do not count alike
 
     def __len__(self) -> int:
         return len(self.labelled)
@@ -43,6 +44,14 @@ class Batch:
     def to(self, device: torch.device) -> "Batch":
         return map_tensors(lambda tensor: tensor.to(device, non_blocking=True), self)
 
+    def with_labelled(self, labelled: Tensor) -> "Batch":
+        return Batch(self.x, self.y, labelled, self.weight)
+
+    def without_padding(self, n_real: int) -> "Batch":
+        """The rows from `n_real` on stay, and lose their labels."""
+        is_real = torch.arange(len(self), device=self.labelled.device) < n_real
+        return self.with_labelled(self.labelled & is_real[:, None])
+
 
 def map_tensors(function: Callable[[Tensor], Any], nested: Any) -> Any:
     """Apply `function` to each tensor in nested lists, tuples, dicts and batches."""
@@ -52,7 +61,8 @@ def map_tensors(function: Callable[[Tensor], Any], nested: Any) -> Any:
         items = [map_tensors(function, item) for item in nested]
         return type(nested)(*items) if hasattr(nested, "_fields") else type(nested)(items)
     if type(nested) is Batch:
-        return Batch(map_tensors(function, nested.x), map_tensors(function, nested.y), function(nested.labelled))
+        x, y, labelled = map_tensors(function, nested.x), map_tensors(function, nested.y), function(nested.labelled)
+        return Batch(x, y, labelled, None if nested.weight is None else function(nested.weight))
     if isinstance(nested, Mapping):
         # A copy keeps the type, such as a Hugging Face output with its attributes.
         mapped = copy.copy(nested) if isinstance(nested, dict) and type(nested) is not dict else {}

@@ -2,21 +2,34 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mtrobust.core.batch import Batch, map_tensors, tensors_in
+from mtrobust.core.grid import Grid
+from mtrobust.core.objectives import ERROR_LOSSES, Objective
 from mtrobust.core.stateful import at_least_float32
-from mtrobust.core.tasks import ERROR_LOSSES, Kind, Task, is_missing
+from mtrobust.core.tasks import Kind, Task
 from mtrobust.errors import InputError, require_count
 
-__all__ = ["Criterion", "JointCriterion", "TaskCriterion", "widen"]
+__all__ = ["ABSENT", "Criterion", "JointCriterion", "TaskCriterion", "on_device", "widen"]
+
+
+class _Absent(Enum):
+    ABSENT = 0
+
+
+ABSENT = _Absent.ABSENT  # the target of a task that a data set does not label. None is that of a task that needs none.
 
 
 class Criterion(ABC):
     kinds: list[Kind]
+    objectives: list[Objective]
     tasks: list[Task]  # empty for a criterion that is one function
 
     @property
@@ -26,6 +39,24 @@ class Criterion(ABC):
     @abstractmethod
     def all_losses(self, output: Any, y: Any, n_rows: int) -> Tensor:
         """[rows, tasks] from the output for those rows."""
+
+    def losses(self, output: Any, batch: Batch, y: Any) -> Tensor:
+        """With the batch's weights, so that each task's loss is their mean over its labelled rows."""
+        losses = self.all_losses(output, y, len(batch))
+        return losses if batch.weight is None else losses * batch.weight
+
+    def weighted(self, batch: Batch, grid: Grid, dtype: torch.dtype) -> Batch:
+        """The batch with its rows' weights, which average 1 over each task's labelled rows on all ranks."""
+        if not any(task.row_weight for task in self.tasks):
+            return batch
+        alike = torch.ones(len(batch), dtype=dtype, device=batch.labelled.device)
+        columns = [
+            alike if task.row_weight is None or target is ABSENT else _row_weights(task, target, len(batch)).to(dtype)
+            for task, target in zip(self.tasks, self.targets(batch.y), strict=True)
+        ]
+        weight = torch.where(batch.labelled, torch.stack(columns, dim=1), 0)
+        total, count = grid.sum(torch.stack([weight.sum(0), batch.labelled.sum(0, dtype=dtype)]))
+        return Batch(batch.x, batch.y, batch.labelled, weight * count / torch.where(total > 0, total, 1))
 
     def with_moved_targets(self, y: Any, tasks: Sequence[int], moves: Tensor) -> Any:
         """`y` with `moves` [rows, values] added to the target of each of `tasks`."""
@@ -51,17 +82,17 @@ class Criterion(ABC):
             )
         n_rows = len(inputs[0])
         if isinstance(y, Tensor) and y.shape == (n_rows, self.n_tasks) and self.takes_columns:
-            missing = is_missing(y, self.kinds[0])
+            missing = self.objectives[0].missing(y)
             return Batch(x, y.masked_fill(missing, int(y.is_floating_point())), ~missing)
         everywhere = torch.ones(n_rows, dtype=torch.bool, device=inputs[0].device)
         targets, labelled = [], []
-        for target, kind in zip(self.split_targets(y), self.kinds, strict=True):
-            known = everywhere
-            if target is not None:
+        for target, objective in zip(self.split_targets(y), self.objectives, strict=True):
+            known = ~everywhere if target is ABSENT else everywhere
+            if target is not None and target is not ABSENT:
                 if not isinstance(target, Tensor) or target.shape[:1] != (n_rows,):
                     found = f"shape {tuple(target.shape)}" if isinstance(target, Tensor) else type(target).__name__
                     raise InputError(f"each target must be a tensor with {n_rows} rows, as x has, found {found}")
-                known = ~is_missing(target, kind).reshape(n_rows, -1).all(1)
+                known = ~objective.missing(target).reshape(n_rows, -1).all(1)
                 target = target.masked_fill(~known.view(-1, *[1] * (target.dim() - 1)), int(target.is_floating_point()))
             targets.append(target)
             labelled.append(known)
@@ -72,7 +103,7 @@ class Criterion(ABC):
         """Whether y [rows, tasks] can stay one tensor, so that many tasks cost no more calls than one."""
         return True
 
-    def split_targets(self, y: Any) -> Sequence[Tensor | None]:
+    def split_targets(self, y: Any) -> Sequence[Any]:
         if y is None:
             return [None] * self.n_tasks
         if isinstance(y, Tensor):
@@ -98,10 +129,11 @@ class JointCriterion(Criterion):
             raise InputError("n_tasks is needed with a criterion; or give a list of Tasks in its place")
         require_count("n_tasks", n_tasks)
         self.function, self.tasks = function, []
-        self.kinds = ["custom"] * n_tasks
+        self.kinds, self.objectives = ["custom"] * n_tasks, [Objective()] * n_tasks
 
     def all_losses(self, output: Any, y: Any, n_rows: int) -> Tensor:
-        losses = self.function(map_tensors(widen, output), y)
+        outputs = map_tensors(widen, output)
+        losses = (on_device(self.function, output.device) if isinstance(output, Tensor) else self.function)(outputs, y)
         return _checked(losses, (n_rows, self.n_tasks), "the criterion must return one loss for each row and task")
 
     def _join_targets(self, targets: list[Any], given: Any) -> Any:
@@ -123,7 +155,7 @@ class TaskCriterion(Criterion):
             raise InputError(f"each task needs its own name, found {self.names}")
         if n_tasks not in (None, len(self.tasks)):
             raise InputError(f"n_tasks is {n_tasks}, but there are {len(self.tasks)} tasks")
-        self.kinds = [task.kind for task in self.tasks]
+        self.kinds, self.objectives = [task.kind for task in self.tasks], [task.objective for task in self.tasks]
         first = self.tasks[0].error_loss
         alike = (
             first and len(self.tasks) > 1 and all((task.error_loss, task.width) == (first, 1) for task in self.tasks)
@@ -132,6 +164,8 @@ class TaskCriterion(Criterion):
 
     def split_output(self, output: Any) -> list[Tensor]:
         """Each task's output, from a dict by name, a sequence in order, or one tensor's columns."""
+        if isinstance(output, Mapping) and "logits" in output and not any(name in output for name in self.names):
+            output = output["logits"]  # as a Hugging Face model returns it
         if isinstance(output, Mapping):
             output = self._by_name(output, "the model's output")
         elif isinstance(output, Tensor):
@@ -144,7 +178,7 @@ class TaskCriterion(Criterion):
             output = output.split(widths, dim=1) if len(widths) > 1 else [output]
         if len(output) != self.n_tasks:
             raise InputError(f"the model must return {self.n_tasks} outputs, one a task, found {len(output)}")
-        return [widen(part) for part in output]
+        return [widen(part["logits"] if isinstance(part, Mapping) else part) for part in output]
 
     def all_losses(self, output: Any, y: Any, n_rows: int) -> Tensor:
         if self._column_loss and isinstance(y, Tensor) and getattr(output, "shape", None) == y.shape:
@@ -159,7 +193,7 @@ class TaskCriterion(Criterion):
     def takes_columns(self) -> bool:
         return self._column_loss is not None
 
-    def split_targets(self, y: Any) -> Sequence[Tensor | None]:
+    def split_targets(self, y: Any) -> Sequence[Any]:
         targets = super().split_targets(self._by_name(y, "y") if isinstance(y, Mapping) else y)
         for task, target in zip(self.tasks, targets, strict=True):
             if target is None and task.kind != "custom":
@@ -176,8 +210,31 @@ def widen(output: Tensor) -> Tensor:
     return at_least_float32(output) if output.is_floating_point() else output
 
 
+def on_device(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
+    """`function`, with the tensors that it holds as a module or a `partial` moved to `device`, once."""
+    if isinstance(function, nn.Module):
+        if any(tensor.device != device for tensor in chain(function.buffers(), function.parameters())):
+            with torch.inference_mode(False):
+                function.to(device)
+    elif isinstance(function, partial):
+        for key, value in function.keywords.items():
+            if isinstance(value, Tensor) and value.device != device:
+                with torch.inference_mode(False):
+                    function.keywords[key] = value.to(device)
+    return function
+
+
 def _task_loss(task: Task, output: Tensor, target: Any, n_rows: int) -> Tensor:
-    return _checked(task.loss(output, target), (n_rows,), f"the loss of task {task.name!r} must return one value a row")
+    if target is ABSENT:
+        # Zeros that depend on the output. With no gradient at all, some engines would step this head and some not.
+        return at_least_float32(output[..., None][:, :0].flatten(1).sum(1))
+    losses = on_device(task.loss, output.device)(output, target)
+    return _checked(losses, (n_rows,), f"the loss of task {task.name!r} must return one value a row")
+
+
+def _row_weights(task: Task, target: Any, n_rows: int) -> Tensor:
+    assert task.row_weight is not None
+    return _checked(task.row_weight(target), (n_rows,), f"row_weight of task {task.name!r} must return one value a row")
 
 
 def _checked(losses: Any, shape: tuple[int, ...], rule: str) -> Tensor:

@@ -1,6 +1,7 @@
 """The data × sample grid of ranks: who holds which rows and samples, and the collectives between them."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import TypeVar
 
 import torch
@@ -8,8 +9,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mtrobust.core.batch import ceil_div, refill, tensors_in
+from mtrobust.core.ranks import ALONE, Ranks
+from mtrobust.errors import InputError
 
-__all__ = ["Grid", "Share"]
+__all__ = ["Grid", "Share", "make_grid"]
 
 Nested = TypeVar("Nested")
 
@@ -25,6 +28,7 @@ class Share:
     own: range  # rows that this rank loads and learns from
     end: int
     n_rows: int  # in the global batch
+    pooled: range  # the rows of all ranks on this rank's sample axis
 
 
 @dataclass(frozen=True)
@@ -35,17 +39,25 @@ class Grid:
     sample: int = 1
     rank: int = 0
     sample_group: dist.ProcessGroup | None = None
+    ranks: Ranks = ALONE
 
     @property
     def size(self) -> int:
         return self.data * self.sample
 
-    def share(self, n_rows: int) -> Share:
-        row, column = divmod(self.rank, self.sample)
+    def share(self, n_rows: int, least: int = 1, rank: int | None = None) -> Share:
+        """This rank's or another's, padded to at least `least` rows."""
+        row, column = divmod(self.rank if rank is None else rank, self.sample)
         n_group = ceil_div(n_rows, self.data)
         n_own = ceil_div(n_group, self.sample)
-        start = row * n_group + column * n_own
-        return Share(own=range(start, start + n_own), end=min(n_rows, (row + 1) * n_group), n_rows=n_rows)
+        first, n_padded = row * n_group, max(n_own, least)
+        start = first + column * n_own
+        return Share(
+            own=range(start, start + n_padded),
+            end=min(n_rows, first + n_group, start + n_own),
+            n_rows=n_rows,
+            pooled=range(first, first + (self.sample - 1) * n_own + n_padded),
+        )
 
     def part(self, count: int) -> range:
         """This rank's part of `count` things that the sample axis shares out. Those from `count` on are padding."""
@@ -75,3 +87,12 @@ class Grid:
         pieces = dict(zip(widest_first, received.split([*map(len, parts), len(padding)], dim=1), strict=False))
         joined = [pieces[i].view(tensor.dtype).reshape(-1, *tensor.shape[1:]) for i, tensor in enumerate(tensors)]
         return refill(nested, [whole.to(tensor.dtype) for whole, tensor in zip(joined, given, strict=True)])
+
+
+@cache
+def make_grid(ranks: Ranks, sample: int) -> Grid:
+    """All ranks must call this."""
+    if ranks.n_ranks % sample:
+        raise InputError(f"sample_parallel must divide the number of ranks, {ranks.n_ranks}, found {sample}")
+    group = dist.new_subgroups(sample)[0] if 1 < sample < ranks.n_ranks else None
+    return Grid(ranks.n_ranks // sample, sample, ranks.rank, group, ranks)

@@ -6,10 +6,21 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.parallel import DistributedDataParallel
 
-__all__ = ["Model", "call_model", "compiled", "eagerly", "evaluating", "unwrapped"]
+__all__ = [
+    "Model",
+    "call_model",
+    "compiled",
+    "eagerly",
+    "evaluating",
+    "has_batch_norm",
+    "running_statistics",
+    "start_training",
+    "unwrapped",
+]
 
 Model = Callable[..., Any]
 
@@ -38,10 +49,54 @@ def evaluating(model: Model) -> Iterator[None]:
             setattr(module, key, value)
 
 
+def start_training(model: nn.Module) -> list[str]:
+    """Switch to training the model, and each backbone in it that learns, as `from_pretrained` leaves one in eval mode.
+
+    What is frozen keeps its mode, and so does a single layer in a part that is training. Returns the backbones' names.
+    """
+    switched = []
+    for name, module in model.named_modules():
+        if module.training or not (module is model or _is_learning_backbone(module)):
+            continue
+        # Within a backbone, frozen blocks train with the rest, as they do around LoRA's layers.
+        own_parts = set(module.children()) if module is model else set()
+        frozen = [
+            part
+            for part in module.modules()
+            if (part in own_parts or isinstance(part, _NormBase) or hasattr(part, "from_pretrained"))
+            and _is_frozen(part)
+        ]
+        modes = {layer: layer.training for part in frozen for layer in part.modules()}
+        module.train()
+        for layer, mode in modes.items():
+            layer.training = mode
+        switched += [name] if name else []
+    return switched
+
+
+def _is_frozen(module: nn.Module) -> bool:
+    flags = [parameter.requires_grad for parameter in module.parameters()]
+    return bool(flags) and not any(flags)
+
+
+def _is_learning_backbone(module: nn.Module) -> bool:
+    layers = [layer for layer in module.modules() if layer is not module and not isinstance(layer, _NormBase)]
+    return any(parameter.requires_grad for layer in layers for parameter in layer.parameters(recurse=False))
+
+
+def has_batch_norm(model: nn.Module) -> bool:
+    return any(isinstance(module, _BatchNorm) and module.training for module in model.modules())
+
+
+def running_statistics(model: nn.Module) -> list[Tensor]:
+    norms = [module for module in model.modules() if isinstance(module, _NormBase)]
+    return [buffer for norm in norms for buffer in norm.buffers(recurse=False) if buffer.is_floating_point()]
+
+
 def unwrapped(model: Model) -> Model:
-    """The model inside `torch.compile` and DDP, which both expect a backward pass through the parameters."""
-    if isinstance(model, DistributedDataParallel):
-        return unwrapped(model.module)
+    """The model inside `torch.compile`, DDP and DeepSpeed, which all expect a backward pass through the parameters."""
+    if isinstance(model, DistributedDataParallel) or type(model).__name__ == "DeepSpeedEngine":
+        return unwrapped(vars(model)["_modules"]["module"])
     return unwrapped(model._orig_mod) if hasattr(model, "_orig_mod") else model
 
 

@@ -1,1 +1,1 @@
-"""Data sets, the order of their rows, and loading."""
+"""Data sets and streams, their mixture, the order of their rows, and loading."""

@@ -1,6 +1,7 @@
 """Data sets that carry their own preprocessing."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,10 @@ class EncodedDataset(Dataset[tuple[Tensor, Tensor]], ABC):
     @abstractmethod
     def batch(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
         """The features and targets of many rows at once, the same on every call."""
+
+    @abstractmethod
+    def stored_blocks(self) -> Iterator[Tensor]:
+        """All that it holds, as runs of rows, read as cheaply as it can be."""
 
     @property
     @abstractmethod

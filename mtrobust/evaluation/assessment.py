@@ -1,26 +1,29 @@
 """A model's metrics on a data set: overall, by group, and under shifts of growing size."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from mtrobust.console import say
 from mtrobust.core.batch import ceil_div
 from mtrobust.core.criteria import TaskCriterion
-from mtrobust.core.grid import Grid
+from mtrobust.core.grid import Grid, make_grid
+from mtrobust.core.modes import call_model, evaluating
 from mtrobust.core.tasks import Task
 from mtrobust.data.encoded import EncodedDataset
-from mtrobust.data.loader import Loader
-from mtrobust.data.order import BatchOrder
-from mtrobust.data.sources import open_source
-from mtrobust.errors import require_count, require_number
-from mtrobust.evaluation.metrics import Metrics, Tally
+from mtrobust.data.opening import UNNAMED, Collates, Sources, open_sources
+from mtrobust.data.reader import Layout
+from mtrobust.data.source import Loaded, Loading
+from mtrobust.errors import InputError, require_count, require_number
+from mtrobust.evaluation.metrics import Measured, Metrics, Tally
 from mtrobust.evaluation.stress import Shift, Stress
 from mtrobust.robust.site import Site
 
-__all__ = ["SHIFTS", "Groups", "assess", "assess_loaded", "mean_error"]
+__all__ = ["SHIFTS", "Assessor", "Groups", "assess", "left_out_note", "mean_error"]
 
 SHIFTS: dict[Shift, str] = {"random": "random noise", "worst": "worst-case shift"}
 Groups = tuple[np.ndarray, Sequence[str]]
@@ -40,7 +43,8 @@ def assess(
     groups: Groups | None = None,
     stress_rows: int = 4096,
     batch_size: int = 512,
-    inputs: Sequence[str] = ("x",),
+    inputs: str | Sequence[str] | None = None,
+    collate: Collates = None,
     perturb: str | None = None,
     fixed: Any = None,
     bounds: tuple[Any, Any] | None = None,
@@ -48,9 +52,9 @@ def assess(
     """Each task's metrics, as JSON: overall, by group, and with every row shifted by each of `radii`.
 
     Args:
-        groups: Each row's group number, and the groups' names.
+        groups: Each row's group number, and the groups' names. Data sets given by name are the groups themselves.
         stress_rows: About how many rows, drawn with a fixed seed, are shifted.
-        inputs: As for `Trainer`.
+        inputs, collate: As for `Trainer`.
         perturb, fixed, bounds: As for `RobustLoss`.
     """
     for radius in radii:
@@ -58,55 +62,89 @@ def assess(
     require_count("stress_rows", stress_rows)
     weight = next(model.parameters())
     site = Site(perturb, dataset.fixed if fixed is None and isinstance(dataset, EncodedDataset) else fixed, bounds)
-    source = open_source(dataset, TaskCriterion(tasks), inputs, weight.dtype, by_name=site.name is not None)
-    loader = Loader(source, BatchOrder(len(source), batch_size, None), Grid(), weight.device)
-    return assess_loaded(model, site, loader, radii, ceil_div(stress_rows, batch_size), groups)
-
-
-def assess_loaded(
-    model: nn.Module,
-    site: Site,
-    loader: Loader,
-    radii: Sequence[float],
-    stress_batches: int,
-    groups: Groups | None = None,
-    parts: int = 1,
-) -> dict[str, Any]:
-    """All ranks of the loader's grid must call this. Each batch is taken in `parts`."""
-    criterion, n_rows = loader.source.criterion, len(loader.source)
-    stress, tally = Stress(model, criterion, site), Tally(criterion)
-
-    def sums(loader: Loader, n_batches: int, shift: Shift = "random", radius: float = 0.0) -> Tensor:
-        """[groups, 2, columns]"""
-        total = torch.zeros(
-            len(groups[1]) if groups else 1, 2, len(tally.columns), dtype=torch.float64, device=loader.device
-        )
-        generator = torch.Generator().manual_seed(loader.grid.rank)
-        for step, (batch, share) in enumerate(loader.batches(n_batches)):
-            values = torch.cat(
-                [stress.per_row(batch[rows], shift, radius, generator) for rows in batch.micro_batches(parts)]
-            )
-            rows = loader.order.rows(step).take(share.own, mode="wrap")
-            total.index_add_(
-                0, torch.from_numpy(groups[0][rows] if groups else 0 * rows).to(loader.device), values.double()
-            )
-        return loader.grid.sum(total)
-
-    by_group = sums(loader, n_rows)
-    result: dict[str, Any] = {"rows": n_rows, "tasks": tally.result(by_group.sum(0))}
-    if groups:
-        result["groups"] = {name: tally.result(part) for name, part in zip(groups[1], by_group, strict=True)}
-        result["worst_group"] = {task: _worst(result["groups"], task) for task in result["tasks"]}
-    if radii:
-        shuffled = loader.shuffled()
-        result["stress"] = {
-            shift: [
-                {"radius": radius, "tasks": tally.result(sums(shuffled, stress_batches, shift, radius).sum(0))}
-                for radius in sorted({0.0, *radii})
-            ]
-            for shift in SHIFTS
-        }
+    criterion = TaskCriterion(tasks)
+    sources = open_sources(dataset, Layout(model, criterion, weight.dtype, inputs, perturb), collate)
+    if groups and UNNAMED not in sources:
+        raise InputError("give either groups, or data sets by name")
+    assessor = Assessor(model, criterion, sources, Loading(batch_size, Grid(), weight.device))
+    result = assessor.report(site, radii, ceil_div(stress_rows, batch_size), groups)
+    if result["left_out"]:
+        say(left_out_note(result["left_out"]))
     return result
+
+
+def left_out_note(n_rows: int) -> str:
+    return (
+        f"the metrics leave out {n_rows:,} row(s) whose loss is not finite because of a NaN or infinity in their data"
+    )
+
+
+@dataclass(frozen=True)
+class Assessor:
+    """All ranks of the grid must make the same calls."""
+
+    model: nn.Module
+    criterion: TaskCriterion
+    sources: Sources
+    loading: Loading
+    parts: int = 1  # that each batch is taken in
+    most_batches: int | None = None  # of each set
+
+    def measure(self, groups: Groups | None = None) -> Measured:
+        """By `groups`, or else by set where the sets have names."""
+        return self._measured(groups)[0]
+
+    def sampled_batches(self, most: int) -> Iterator[Loaded]:
+        """Some from each set, the same on every call."""
+        for source in self.sources.values():
+            yield from source.one_pass(self.loading, most, shuffled=True)
+
+    def report(
+        self, site: Site, radii: Sequence[float], stress_batches: int, groups: Groups | None = None
+    ) -> dict[str, Any]:
+        measured, n_rows = self._measured(groups)
+        result: dict[str, Any] = {"rows": n_rows, "left_out": measured.n_left_out, "tasks": measured.overall}
+        if measured.by_group:
+            result["groups"] = dict(zip(self._group_names(groups), measured.by_group, strict=True))
+            result["worst_group"] = {task: _worst(result["groups"], task) for task in result["tasks"]}
+        if radii:
+            stress = Stress(self.model, self.criterion, site, make_grid(self.loading.grid.ranks, sample=1))
+            result["stress"] = {
+                shift: [
+                    {"radius": radius, "tasks": self._under(stress, shift, radius, stress_batches)}
+                    for radius in sorted({0.0, *radii})
+                ]
+                for shift in SHIFTS
+            }
+        return result
+
+    def _measured(self, groups: Groups | None) -> tuple[Measured, int]:
+        """With the number of rows."""
+        device, n_rows = self.loading.device, 0
+        tally = Tally(self.criterion, device, len(self._group_names(groups)))
+        with torch.no_grad(), evaluating(self.model):
+            for number, source in enumerate(self.sources.values()):
+                for batch, share in source.one_pass(self.loading, self.most_batches):
+                    rows = n_rows + np.arange(share.own.start, share.own.stop)
+                    codes = torch.from_numpy(
+                        groups[0].take(rows, mode="wrap") if groups else np.full_like(rows, number)
+                    )
+                    for own in batch.micro_batches(self.parts):
+                        part = batch[own].to(device)
+                        tally.add(call_model(self.model, part.x), part, codes[own].to(device))
+                    n_rows += share.n_rows
+        return tally.result(self.loading.grid), n_rows
+
+    def _under(self, stress: Stress, shift: Shift, radius: float, n_batches: int) -> Metrics:
+        tally = Tally(self.criterion, self.loading.device)
+        generator = torch.Generator().manual_seed(self.loading.grid.rank)
+        for batch, _ in self.sampled_batches(n_batches):
+            for own in batch.micro_batches(self.parts):
+                stress.add(tally, batch[own].to(self.loading.device), shift, radius, generator)
+        return tally.result(self.loading.grid).overall
+
+    def _group_names(self, groups: Groups | None) -> Sequence[str]:
+        return groups[1] if groups else [name for name in self.sources if name != UNNAMED]
 
 
 def _worst(groups: Mapping[str, Metrics], task: str) -> str:

@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from mtrobust.core.batch import Batch, repeat_rows
+from mtrobust.core.batch import Batch
 from mtrobust.core.criteria import TaskCriterion
 from mtrobust.core.grid import Grid
 from mtrobust.core.modes import Model, call_model, eagerly, evaluating
@@ -31,19 +31,21 @@ class Stress:
     model: Model
     criterion: TaskCriterion
     site: Site
+    grid: Grid  # with no sample axis
     _balls: dict[float, RobustLoss] = field(default_factory=dict)
 
-    def per_row(self, batch: Batch, shift: Shift, radius: float, generator: torch.Generator) -> Tensor:
-        """`Tally.per_row`, with each task's metrics taken at the shift that is meant for that task."""
-        tally = Tally(self.criterion)
+    def add(self, tally: Tally, batch: Batch, shift: Shift, radius: float, generator: torch.Generator) -> None:
+        """Each task's metrics are taken at the shift that is meant for that task. All ranks must call this."""
         with torch.no_grad(), evaluating(self.model), eagerly():
             if not radius:
-                return tally.per_row(call_model(self.model, batch.x), batch)
+                tally.add(call_model(self.model, batch.x), batch)
+                return
             ball = self._ball(radius)
+            plan = ball.plan(self.model, batch, self.grid, batch.labelled)
             (adversary,) = ball.adversaries(self.model, batch)
 
-            def metrics(rows: Batch, moves: Tensor) -> Tensor:
-                return tally.per_row(self.site.call(self.model, rows.x, moves, adversary.limits), rows)
+            def add(rows: Batch, moves: Tensor, share: float) -> None:
+                tally.add(self.site.call(self.model, rows.x, moves, adversary.limits), rows, share=share)
 
             if shift == "random":
                 noise = torch.randn(len(batch), adversary.proposal.size, generator=generator)
@@ -51,11 +53,11 @@ class Stress:
                 mask = adversary.feature_mask(batch)
                 moves = radius * unit(noise if mask is None else noise * mask)
                 # Noise comes in ± pairs, or its first-order luck would swamp the effect of a small radius.
-                return (metrics(batch, moves) + metrics(batch, -moves)) / 2
-            (attack,) = ball.estimate(self.model, batch, Grid(), Grid().share(len(batch)), n_pairs=None).attacks
-            n_tasks = self.criterion.n_tasks
-            values = metrics(repeat_rows(batch, n_tasks), attack.points.move).unflatten(0, (-1, n_tasks))
-        return torch.stack([values[:, task, :, column] for column, (task, _, _) in enumerate(tally.columns)], dim=-1)
+                add(batch, moves, share=0.5)
+                add(batch, -moves, share=0.5)
+            else:
+                (attack,) = ball.estimate(self.model, batch, self.grid, 0, plan).attacks
+                add(batch[attack.points.row].with_labelled(attack.points.labelled), attack.points.move, share=1.0)
 
     def _ball(self, radius: float) -> RobustLoss:
         if radius not in self._balls:
@@ -64,8 +66,6 @@ class Stress:
                 rho=radius,
                 cost=NormCost(2, math.inf),
                 search_steps=_SEARCH_STEPS,
-                perturb=self.site.name,
-                fixed=self.site.fixed,
-                bounds=self.site.bounds,
             )
+            self._balls[radius].site = self.site  # with the shapes that it has measured
         return self._balls[radius]

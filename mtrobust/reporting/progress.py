@@ -11,9 +11,9 @@ import torch
 from rich.console import Console
 
 from mtrobust.console import print_table, say
-from mtrobust.evaluation.metrics import headline
+from mtrobust.evaluation.metrics import Metrics, headline
 
-__all__ = ["Progress", "print_summary", "print_worst_case"]
+__all__ = ["Progress", "print_metrics", "print_summary", "print_worst_case"]
 
 _LOG_FILE_SECONDS = 30
 _NOT_SHOWN = ("val_rows", "val_error")
@@ -71,6 +71,11 @@ def print_summary(row: Mapping[str, Any], tasks: Sequence[str]) -> None:
     headings |= {key: key.replace("_", " ") for key in validated if key in keys and key not in _NOT_SHOWN}
     cells = ([task, *(row.get(f"{key}/{task}") for key in headings)] for task in tasks)
     print_table(f"After {row['step']} steps", ["task", *headings.values()], cells)
+
+
+def print_metrics(title: str, metrics: Metrics) -> None:
+    names = list(dict.fromkeys(name for values in metrics.values() for name in values if name != "error"))
+    print_table(title, ["task", *names], ([task, *map(values.get, names)] for task, values in metrics.items()))
 
 
 def print_worst_case(evaluation: Mapping[str, Any], radii: Mapping[str, float]) -> None:

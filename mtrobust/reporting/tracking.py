@@ -8,16 +8,27 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mtrobust.console import say
 from mtrobust.records import read_rows
 from mtrobust.storage import FORMAT_VERSION, replacing
 
-__all__ = ["Tracker"]
+__all__ = ["Tracker", "WandbRun"]
 
 Row = dict[str, Any]
 _NETWORK_SECONDS = 30
+
+
+class WandbRun(NamedTuple):
+    """None leaves the choice to W&B's environment variables."""
+
+    id: str
+    project: str | None
+    name: str | None
+    group: str | None
+    tags: tuple[str, ...]
+    entity: str | None
 
 
 class Tracker:
@@ -33,9 +44,9 @@ class Tracker:
         self._run: Any = None
         self._next_wandb_step = 0
 
-    def start_wandb(self, run_id: str, project: str | None, config: Mapping[str, Any]) -> None:
+    def start_wandb(self, run: WandbRun, config: Mapping[str, Any]) -> None:
         with self._guarding_wandb():
-            self._run = _open_run(self.folder, run_id, project, config)
+            self._run = _open_run(self.folder, run, config)
             if self._run is None:
                 return
             self._run.define_metric("*", step_metric="step")
@@ -43,19 +54,25 @@ class Tracker:
             self._next_wandb_step = 0 if self._run.offline else self._run.step
             for row in self._earlier:
                 self._send(row)
-            for earlier in self.folder.glob(f"wandb/offline-run-*-{run_id}*"):
+            for earlier in self.folder.glob(f"wandb/offline-run-*-{run.id}*"):
                 if not earlier.samefile(self._run.settings.sync_dir):
                     shutil.rmtree(earlier)
 
     def log(self, row: Row, is_last: bool) -> None:
         """W&B's last row stays open for the charts, which would otherwise repeat its step."""
-        row = {
-            key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()
-        }
+        row = _as_json(row)
         self._unwritten += _line(row)
         self.flush()
         with self._guarding_wandb():
             self._send(row, commit=not is_last)
+
+    def add_to_last_row(self, values: Row, step: int) -> None:
+        rows = [row | _as_json(values) if row["step"] == step else row for row in read_rows(self.folder)]
+        with replacing(self.path) as scratch:
+            scratch.write_text("".join(map(_line, rows)), encoding="utf-8")
+        with self._guarding_wandb():
+            if self._run is not None:
+                self._run.log({"step": step, **_as_json(values)}, commit=False)
 
     def log_assessment(self, result: Mapping[str, Any]) -> None:
         """Keep it for the report, and give W&B the report's stress curves and table."""
@@ -105,6 +122,10 @@ class Tracker:
             say(f"W&B failed, and training goes on without it; {self.path} has every row. The cause: {error!r}")
 
 
+def _as_json(row: Row) -> Row:
+    return {key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()}
+
+
 def _line(row: Row) -> str:
     return json.dumps(row) + "\n"
 
@@ -125,7 +146,7 @@ def _charts(result: Mapping[str, Any]) -> dict[str, Any]:
     return charts
 
 
-def _open_run(folder: Path, run_id: str, project: str | None, config: Mapping[str, Any]) -> Any:
+def _open_run(folder: Path, run: WandbRun, config: Mapping[str, Any]) -> Any:
     import wandb
 
     def start(mode: Any) -> Any:
@@ -141,9 +162,12 @@ def _open_run(folder: Path, run_id: str, project: str | None, config: Mapping[st
             disable_git=True,
         )
         return wandb.init(
-            project=project or os.environ.get("WANDB_PROJECT", "mtrobust"),
-            name=os.environ.get("WANDB_NAME", folder.resolve().name),
-            id=run_id,
+            project=run.project or os.environ.get("WANDB_PROJECT", "mtrobust"),
+            name=run.name or os.environ.get("WANDB_NAME", folder.resolve().name),
+            group=run.group,
+            tags=run.tags or None,
+            entity=run.entity,
+            id=run.id,
             resume="allow" if mode == "online" else None,
             reinit="create_new",
             dir=folder,

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mtrobust.core.batch import Batch
-from mtrobust.core.criteria import Criterion
+from mtrobust.core.criteria import ABSENT, Criterion
 from mtrobust.errors import InputError
 from mtrobust.robust.lse import softmax_weights
 from mtrobust.robust.proposals.ball import BallProposal
@@ -90,7 +90,7 @@ class Adversary:
         if self.is_shared:
             return Pairs(rows, row, column)
         is_own = self.task_numbers[column, None] == torch.arange(self.criterion.n_tasks, device=device)
-        return Pairs(Batch(rows.x, rows.y, rows.labelled & is_own), row, column)
+        return Pairs(rows.with_labelled(rows.labelled & is_own), row, column)
 
     def feature_mask(self, batch: Batch) -> Tensor | None:
         """[rows, features]: what may move, or None for everything."""
@@ -157,7 +157,7 @@ class Adversary:
         if self.proposal.n_targets:
             target_moves = (moves if self.scale is None else moves * self.scale)[:, self.proposal.n_features :]
             y = self.criterion.with_moved_targets(y, self.tasks, target_moves)
-        plain = torch.where(batch.labelled, self.criterion.all_losses(output, y, len(batch)), 0)
+        plain = torch.where(batch.labelled, self.criterion.losses(output, batch, y), 0)
         return self._with_class_change(output, batch, plain, terms) if self.n_classes else Losses(plain, plain, None)
 
     def _with_class_change(self, output: Any, batch: Batch, plain: Tensor, terms: Terms) -> Losses:
@@ -228,10 +228,13 @@ def make_adversaries(
 
 def _target(criterion: Criterion, task: int, batch: Batch, threat: Threat) -> _Target:
     target = criterion.targets(batch.y)[task] if threat.moves_labels else None
-    if target is None:
+    if target is None or target is ABSENT:
         return _Target()
+    if criterion.kinds[task] in ("binary", "multilabel") or criterion.objectives[task].weights is not None:
+        name = criterion.tasks[task].name
+        raise InputError(f"a binary or class-weighted label cannot change: give task {name!r} a cost that starts t-NC")
     if criterion.kinds[task] == "classification":
-        if target[0].numel() > 1 or threat.norm_cost is None:
+        if target[0].numel() > 1 or threat.norm_cost is None or criterion.tasks[task].row_weight:
             name = criterion.tasks[task].name
             raise InputError(f"only a spec cost can change a class, and only with one label a row: task {name!r}")
         return _Target(n_classes=criterion.tasks[task].width)

@@ -192,7 +192,7 @@ class _Attacker:
         """The running log-sum-exp of this rank's draws; and their moves and scores, if the model learns from all."""
         mine, chunk_size = self.grid.part(self.n_draws), self.passes.chunk_size
         keeps = self.effort.exact_gradient or self.n_draws * self.grid.sample == 1
-        most_points = min(_BLOCK_CHUNKS * chunk_size, _BLOCK_VALUES // self.passes.adversary.proposal.size)
+        most_points = min(_BLOCK_CHUNKS * chunk_size, _BLOCK_VALUES // self.passes.width)
         block_size = max(chunk_size, most_points)
         runs = [mine[part] for part in slices(len(mine), block_size)]
         blocks = slices(len(group.batch), block_size // len(runs[-1]))

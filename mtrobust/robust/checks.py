@@ -25,7 +25,8 @@ _TOLERANCE = 0.03  # of the premium
 
 
 def require_attackable(precision: Precision, adversaries: list[Adversary], batch: Batch) -> None:
-    few = batch[:_TRIED_ROWS]  # the placeholder of a missing label serves as well as a label
+    # The placeholder of a missing label serves as well as a label, and so must not weigh 0.
+    few = Batch(batch.x, batch.y, batch.labelled)[:_TRIED_ROWS]
     _require_independent_rows(precision, adversaries[0].criterion, few)
     if any(adversary.threat.norm_cost is not None for adversary in adversaries):
         _require_input_gradient(precision, adversaries[0], few)
@@ -38,7 +39,7 @@ def _require_input_gradient(precision: Precision, adversary: Adversary, few: Bat
         def call(model: Model, x: Any) -> Any:
             return adversary.site.call(model, x, moves, None)
 
-        return adversary.criterion.all_losses(precision.run(call, few.x, wide=True), few.y, len(few)).nansum()
+        return adversary.criterion.losses(precision.run(call, few.x, wide=True), few, few.y).nansum()
 
     still = few.labelled.new_zeros(len(few), adversary.proposal.n_features, dtype=precision.dtype)
     with torch.enable_grad():
@@ -120,4 +121,4 @@ def needed_widening(estimator: Estimator, readings: Readings) -> Widening:
 
 
 def _losses(precision: Precision, criterion: Criterion, batch: Batch, wide: bool) -> Tensor:
-    return criterion.all_losses(precision.run(call_model, batch.x, wide), batch.y, len(batch))
+    return criterion.losses(precision.run(call_model, batch.x, wide), batch, batch.y)

@@ -15,7 +15,14 @@ from mtrobust.robust.attack import Attack, Effort, Totals, attack_pairs
 from mtrobust.robust.noise import Noise
 from mtrobust.robust.passes import Passes, automatic_chunk_size
 
-__all__ = ["Estimate", "Estimator", "Readings"]
+__all__ = ["Estimate", "Estimator", "Plan", "Readings"]
+
+
+class Plan(NamedTuple):
+    """The sizes that decide how often the model is called. Each is the largest on any rank, so all call it alike."""
+
+    n_pairs: list[int]  # for each adversary
+    width: int  # the coordinates of a row
 
 
 class Readings(NamedTuple):
@@ -56,7 +63,7 @@ class Estimate:
                 points = points if n_parts == 1 else take(points, own)
                 rows = (batch if attack.source is None else attack.source)[points.row]
                 active.append((adversary, points))
-                batches.append(Batch(rows.x, rows.y, points.labelled))
+                batches.append(rows.with_labelled(points.labelled))
                 moves.append(adversary.feature_moves(points.move))
         first = self.adversaries[0]
         output = first.site.call(model, concatenate([rows.x for rows in batches]), concatenate(moves), first.limits)
@@ -77,7 +84,7 @@ class Estimator:
     precision: Precision
     adversaries: list[Adversary]
     batch: Batch
-    n_pairs: list[int]  # for each adversary
+    plan: Plan
     grid: Grid
     first_row: int  # in the global batch
     seed: int
@@ -91,8 +98,8 @@ class Estimator:
         """It reads nothing back from the device, and its shapes are fixed."""
         rows = torch.arange(self.first_row, self.first_row + len(self.batch), device=lam.device)
         noise, weights, attacks = Noise.at(self.seed, self.step, rows, lam.dtype), self.shared_weights(), []
-        for adversary, n_pairs in zip(self.adversaries, self.n_pairs, strict=True):
-            passes = Passes(self.precision, adversary, weights, self.points_a_call, self.widening)
+        for adversary, n_pairs in zip(self.adversaries, self.plan.n_pairs, strict=True):
+            passes = Passes(self.precision, adversary, weights, self.points_a_call, self.plan.width, self.widening)
             attacks.append(attack_pairs(passes, self.batch, n_pairs, noise, self.grid, self.effort, lam))
         stacked = torch.stack([total for attack in attacks for total in attack.totals])
         totals = Totals(*self.grid.sum(stacked.view(len(attacks), -1, len(lam)).sum(0)).unbind())
@@ -110,8 +117,7 @@ class Estimator:
 
     @property
     def points_a_call(self) -> int:
-        n_features = self.adversaries[0].proposal.n_features
-        return self.chunk_size or automatic_chunk_size(self.batch.labelled.device, n_features)
+        return self.chunk_size or automatic_chunk_size(self.batch.labelled.device, self.plan.width)
 
     def shared_weights(self) -> Tensor | None:
         """Weights that sum to 1 over the labelled tasks, with each task counted as a mean over its own rows."""

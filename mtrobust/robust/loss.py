@@ -8,11 +8,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from mtrobust.core.batch import Batch, map_tensors, tensors_in
+from mtrobust.core.batch import Batch, map_tensors
 from mtrobust.core.criteria import Criterion, JointCriterion, TaskCriterion
-from mtrobust.core.grid import Grid, Share
+from mtrobust.core.grid import Grid, make_grid
 from mtrobust.core.modes import Model, call_model, compiled, eagerly, evaluating, unwrapped
 from mtrobust.core.precision import Precision
+from mtrobust.core.ranks import ALONE, ranks_of
 from mtrobust.core.stateful import FullPrecision, Stateful
 from mtrobust.core.tasks import Task
 from mtrobust.errors import InputError, require_choice, require_count, require_number
@@ -20,14 +21,16 @@ from mtrobust.robust.adversary import Adversary, make_adversaries
 from mtrobust.robust.attack import Effort
 from mtrobust.robust.checks import needed_widening, require_attackable
 from mtrobust.robust.costs import Cost
-from mtrobust.robust.estimator import Estimate, Estimator, Readings
+from mtrobust.robust.estimator import Estimate, Estimator, Plan, Readings
 from mtrobust.robust.multiplier import Multiplier
+from mtrobust.robust.planning import agreed_plan, even_rows, form_of, require_same_form_on_sample_axis
 from mtrobust.robust.site import Site
 from mtrobust.robust.threat import check_threats, make_threats
 
 __all__ = ["RobustLoss"]
 
 _SEARCH_STEPS = 3
+_KEPT_SHAPES = 128
 _CHECK_EVERY, _EARLY_CHECKS = 256, (16, 64)  # the calls that look at rounding; a model changes fastest at first
 
 
@@ -61,6 +64,9 @@ class RobustLoss(FullPrecision, Stateful):
         bounds: The (low, high) that the model's inputs stay within.
         chunk_size: The most points in one call of the model while searching and scoring.
         compile: Runs the whole step through `torch.compile`, as CUDA graphs on a GPU.
+        accelerator: Your `Accelerator`, or Lightning's `Trainer`. Each rank passes its own rows, and all get the losses
+            of the global batch, so that λ and a weighting's parameters stay the same on all.
+        sample_parallel: With an `accelerator`, how many ranks pool their rows and split the starts and samples.
 
     >>> model, x, y = torch.nn.Linear(5, 2), torch.randn(64, 5), torch.randn(64, 2)
     >>> robust = RobustLoss(lambda output, y: (output - y) ** 2, n_tasks=2, rho=0.1)
@@ -96,6 +102,8 @@ class RobustLoss(FullPrecision, Stateful):
         bounds: tuple[Any, Any] | None = None,
         chunk_size: int | None = None,
         compile: bool = False,
+        accelerator: Any = None,
+        sample_parallel: int = 1,
     ) -> None:
         super().__init__()
         require_number("lam", lam, allow_zero=True)
@@ -104,6 +112,7 @@ class RobustLoss(FullPrecision, Stateful):
         require_count("n_samples", n_samples)
         require_count("seed", seed, minimum=0)
         require_count("chunk_size", chunk_size)
+        require_count("sample_parallel", sample_parallel)
         require_choice("gradient", gradient, ("resampled", "exact"))
         require_choice("adversary", adversary, ("per-task", "shared"))
         self.criterion: Criterion = (
@@ -115,6 +124,7 @@ class RobustLoss(FullPrecision, Stateful):
         self.is_plain = not any(threat.rho for threat in self.threats)
         self.effort = Effort(search_steps or _SEARCH_STEPS, n_starts, n_samples, gradient == "exact")
         self.seed, self.chunk_size, self.is_compiled = seed, chunk_size, compile
+        self.grid = make_grid(ALONE if accelerator is None else ranks_of(accelerator), sample_parallel)
         self.multiplier = Multiplier(self.threats, lam)
         self.register_buffer("step", torch.zeros((), dtype=torch.int64))
         self.register_buffer("widening", torch.tensor(-1))
@@ -123,7 +133,7 @@ class RobustLoss(FullPrecision, Stateful):
         self.register_load_state_dict_post_hook(RobustLoss._copy_to_host)
         self._copy_to_host()
         self.readings: Readings | None = None
-        self._built: tuple[object, list[Adversary]] = (None, [])
+        self._built: dict[object, list[Adversary]] = {}
 
     @property
     def lam(self) -> Tensor:
@@ -140,35 +150,43 @@ class RobustLoss(FullPrecision, Stateful):
 
     def forward(self, model: Model, x: Any, y: Any = None) -> Tensor:
         """The robust losses [n_tasks], each averaged over its labelled rows. `readings` has the details."""
-        batch = self.criterion.read(x, y)
+        grid = self.grid
+        with grid.ranks.together():
+            batch = self.criterion.read(x, y)
+        batch, first_row = even_rows(batch, grid)
+        batch = self.weighted(batch, grid)
         if self.is_plain:
-            count = batch.labelled.sum(0)
-            losses = self.plain_total(model, batch) / count.clamp(min=1)
+            own, count = self.plain_total(model, batch), grid.sum(batch.labelled.sum(0))
+            total = own if grid.size == 1 else _with_gradient_of(own, grid.sum(own.detach().clone()), grid)
+            losses = total / count.clamp(min=1)
             self.readings = Readings.of_plain(losses.detach(), count)
             return losses
         scorer = unwrapped(model)
-        self.adversaries(scorer, batch)
         # Counting the labels waits for the device, which a CUDA graph cannot do.
         can_count = not self.is_compiled or batch.labelled.device.type == "cpu"
-        n_pairs = self.count_pairs(batch.labelled) if can_count else None
-        estimate = self.estimate(scorer, batch, Grid(), Grid().share(len(batch)), n_pairs)
+        plan = self.plan(scorer, batch, grid, batch.labelled if can_count else None)
+        estimate = self.estimate(scorer, batch, grid, first_row, plan)
         # A CUDA graph writes its next results over these.
         self.readings = map_tensors(Tensor.clone, estimate.readings) if self.is_compiled else estimate.readings
         if self.training:
             self.advance(estimate)
         if not torch.is_grad_enabled():
             return self.readings.robust_loss
-        surrogate = self.kernel(Estimate.surrogate)(estimate, model, batch)
-        losses = estimate.readings.robust_loss + (surrogate - surrogate.detach())
+        surrogate = self.learning_kernel(Estimate.surrogate, grid)(estimate, model, batch)
+        losses = _with_gradient_of(surrogate, estimate.readings.robust_loss, grid)
         if self.is_shared and self.training and losses.requires_grad:
             losses.register_hook(self.remember_weights)
         return losses
 
-    def adversaries(self, model: Model, batch: Batch) -> list[Adversary]:
-        """Built again only when the rows change shape."""
-        key = [(tensor.shape[1:], tensor.dtype, tensor.device) for tensor in tensors_in(batch)]
-        if key == self._built[0]:
-            return self._built[1]
+    def weighted(self, batch: Batch, grid: Grid) -> Batch:
+        """The batch with its rows' weights. All ranks of `grid` must call this."""
+        return self.criterion.weighted(batch, grid, self.lam.dtype)
+
+    def adversaries(self, model: Model, batch: Batch, check: bool = False) -> list[Adversary]:
+        """Built once for each shape of rows. The first call, and one with `check`, refuses what cannot be attacked."""
+        key = form_of(batch)
+        if key in self._built and not check:
+            return self._built[key]
         if self.site.values(batch.x) is None and any(threat.norm_cost is None for threat in self.threats):
             raise InputError(f"a cost or sampler of your own applies to an input, but {self.site.name!r} is not one")
         with _scoring(model, batch) as (precision, rows), eagerly():
@@ -177,30 +195,26 @@ class RobustLoss(FullPrecision, Stateful):
             built = make_adversaries(
                 self.criterion, self.threats, self.site, shape, rows, precision.dtype, self.is_shared, is_free
             )
-            if self._built[0] is None:
+            if check or not self._built:
                 require_attackable(precision, built, rows)
-        self._built = key, built
+        if len(self._built) >= _KEPT_SHAPES:
+            del self._built[next(iter(self._built))]
+        self._built[key] = built
         return built
 
-    def count_pairs(self, labelled: Tensor) -> list[int]:
-        """For each of the last `adversaries`, how many pairs to make room for."""
-        counts = []
-        for adversary in self._built[1]:
-            attacked = adversary.attacked(labelled)
-            count = max(int(attacked.sum()), 2)  # BatchNorm needs two
-            if self.is_compiled:  # each new count is compiled anew, so allow only the rows times a power of 2
-                count = len(labelled) << ((count - 1) // len(labelled)).bit_length()
-            counts.append(min(count, attacked.numel()))
-        return counts
+    def plan(self, model: Model, batch: Batch, grid: Grid, labelled: Tensor | None) -> Plan:
+        """All ranks of `grid` must call this. `labelled` is the batch's, or None to attack unlabelled pairs too."""
+        if grid.sample > 1:
+            require_same_form_on_sample_axis(batch, grid)
+        # Under a sharded engine, a model call is a collective one.
+        if self.site.values(batch.x) is None and grid.ranks.highest([not self.site.has_measured(batch.x)])[0]:
+            with _scoring(model, batch) as (precision, rows):
+                precision.run(self.site.measure, rows.x, wide=True)
+        return agreed_plan(self.adversaries(model, batch), len(batch), labelled, grid, self.is_compiled)
 
     @contextmanager
-    def estimator_for(
-        self, model: Model, batch: Batch, grid: Grid, share: Share, n_pairs: list[int] | None
-    ) -> Iterator[Estimator]:
-        """This rank's `share` of a global batch, ready to be estimated in the block. All ranks of `grid` must do so.
-
-        `n_pairs` is the most that `count_pairs` gives on any rank, or None to attack unlabelled pairs too.
-        """
+    def estimator_for(self, model: Model, batch: Batch, grid: Grid, first_row: int, plan: Plan) -> Iterator[Estimator]:
+        """This rank's rows of a global batch, ready to be estimated in the block. All ranks of `grid` must do so."""
         if self.step.device != batch.labelled.device:
             self.to(batch.labelled.device)
         adversaries = self.adversaries(model, batch)
@@ -209,9 +223,9 @@ class RobustLoss(FullPrecision, Stateful):
                 precision=precision,
                 adversaries=adversaries,
                 batch=rows,
-                n_pairs=n_pairs or [len(batch) * adversary.n_columns for adversary in adversaries],
+                plan=plan,
                 grid=grid,
-                first_row=share.own.start,
+                first_row=first_row,
                 seed=self.seed,
                 step=self.step,
                 task_weights=self.task_weights if self.is_shared else None,
@@ -220,11 +234,11 @@ class RobustLoss(FullPrecision, Stateful):
                 widening=max(self._widening, 0) if precision.is_narrow else 0,
             )
 
-    def estimate(self, model: Model, batch: Batch, grid: Grid, share: Share, n_pairs: list[int] | None) -> Estimate:
+    def estimate(self, model: Model, batch: Batch, grid: Grid, first_row: int, plan: Plan) -> Estimate:
         """Attack a batch, as `estimator_for` takes it, and change no state."""
         if self.is_compiled:
             torch.compiler.cudagraph_mark_step_begin()
-        with self.estimator_for(model, batch, grid, share, n_pairs) as estimator:
+        with self.estimator_for(model, batch, grid, first_row, plan) as estimator:
             estimate = self._solved(estimator)
             is_due = self._widening < 0 or self._step % _CHECK_EVERY == 0 or self._step in _EARLY_CHECKS
             if estimator.precision.is_narrow and is_due:
@@ -251,12 +265,16 @@ class RobustLoss(FullPrecision, Stateful):
 
     def plain_total(self, model: Model, batch: Batch) -> Tensor:
         """Each task's unperturbed loss, summed over the labelled rows."""
-        losses = self.criterion.all_losses(call_model(model, batch.x), batch.y, len(batch))
+        losses = self.criterion.losses(call_model(model, batch.x), batch, batch.y)
         return torch.where(batch.labelled, losses, 0).sum(0)
 
     def kernel(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function`, compiled if this loss is."""
         return compiled(function, self.step.device.type) if self.is_compiled else function
+
+    def learning_kernel(self, function: Callable[..., Any], grid: Grid) -> Callable[..., Any]:
+        """An engine that spans ranks talks to them in the middle of its passes, so they cannot be one graph."""
+        return self.kernel(function) if grid.size == 1 else function
 
     def extra_repr(self) -> str:
         rho = ", ".join(dict.fromkeys(str(threat.rho) for threat in self.threats))
@@ -280,6 +298,11 @@ class RobustLoss(FullPrecision, Stateful):
     def _copy_to_host(self, *_: Any) -> None:
         """These decide what a call does, and reading them from the device would make it wait."""
         self._step, self._widening = int(self.step), int(self.widening)
+
+
+def _with_gradient_of(own: Tensor, value: Tensor, grid: Grid) -> Tensor:
+    """`value`, with the gradient of the sum of every rank's `own` once an engine has averaged it over ranks."""
+    return value + grid.size * (own - own.detach())
 
 
 @contextmanager

@@ -18,6 +18,7 @@ _CAUTION = 6.0  # a reading with the relative error e gets 1 + 6e times less
 _MAX_RISE = 0.5  # of log stiffness in one step
 _ELASTICITY_RATE = 0.3
 _LEAST_PRICE = 1e-6  # of the budget, over the loss, where ε follows λ and so neither may reach 0
+_CAUTIOUS_ELASTICITY = 4.0  # twice that of a linear loss
 _START_ROUNDS = 24
 _START_TOLERANCE = 0.01
 
@@ -60,6 +61,11 @@ class Multiplier(FullPrecision, Stateful):
         self.lam.copy_(self.is_priced * (self.fixed or 0.0))
         self.elasticity.zero_()
         self._all_started = False
+
+    def start_at(self, task: int, lam: float) -> None:
+        """Take a task's λ from elsewhere, in place of solving for it on the first batch."""
+        if self.fixed is None:
+            self.lam[task], self.elasticity[task] = lam, _CAUTIOUS_ELASTICITY
 
     def current(self, dtype: torch.dtype) -> Tensor:
         return self.lam.to(dtype, copy=True) if self.fixed is None else self.is_priced.to(dtype) * self.fixed

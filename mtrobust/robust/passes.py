@@ -40,6 +40,7 @@ class Passes:
     adversary: Adversary
     task_weights: Tensor | None  # for a shared adversary
     chunk_size: int  # the most points in one call
+    width: int  # the most coordinates of a row on any rank
     widening: int
 
     def value(self, losses: Losses, terms: Terms) -> Tensor:

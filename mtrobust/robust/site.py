@@ -65,14 +65,20 @@ class Site:
             return values.shape[1:]
         if self.bounds is not None:
             raise InputError(f"bounds apply to an input, but {self.name!r} is a submodule")
-        key = tuple(tensor.shape[1:] for tensor in tensors_in(x))
-        if key not in self._shapes:
-            seen: list[Any] = []
-            self._call_with_hook(model, take(x, slice(1)), lambda _, __, output: seen.append(output))
-            if len(seen) != 1 or not isinstance(seen[0], Tensor) or len(seen[0]) != 1:
-                raise InputError(f"{self.name!r} must run once in a forward pass, and return one tensor [rows, ...]")
-            self._shapes[key] = seen[0].shape[1:]
-        return self._shapes[key]
+        if not self.has_measured(x):
+            self.measure(model, x)
+        return self._shapes[_row_shapes(x)]
+
+    def has_measured(self, x: Any) -> bool:
+        return _row_shapes(x) in self._shapes
+
+    def measure(self, model: Model, x: Any) -> None:
+        """Call the model on one row, to learn the shape of the submodule's output for such inputs."""
+        seen: list[Any] = []
+        self._call_with_hook(model, take(x, slice(1)), lambda _, __, output: seen.append(output))
+        if len(seen) != 1 or not isinstance(seen[0], Tensor) or len(seen[0]) != 1:
+            raise InputError(f"{self.name!r} must run once in a forward pass, and return one tensor [rows, ...]")
+        self._shapes[_row_shapes(x)] = seen[0].shape[1:]
 
     def static_mask(self, shape: torch.Size) -> Tensor | None:
         """[features]: what may move in every row."""
@@ -131,6 +137,10 @@ class Site:
         if not matches:
             raise InputError(f"perturb must name a submodule of the model or an entry of x, found {self.name!r}")
         return matches[sorted(matches, key=lambda name: name.count("."))[0]]
+
+
+def _row_shapes(x: Any) -> tuple[torch.Size, ...]:
+    return tuple(tensor.shape[1:] for tensor in tensors_in(x))
 
 
 def over_row(values: Tensor, shape: torch.Size, name: str) -> Tensor:

@@ -27,6 +27,7 @@ from mtrobust.tables.files import as_list, read_chunks
 __all__ = ["Table"]
 
 IN_MEMORY_BYTES = 2**27  # of encoded rows
+_BLOCK_CELLS = 2**18
 
 
 class Table(EncodedDataset):
@@ -81,9 +82,16 @@ class Table(EncodedDataset):
         if isinstance(self._rows, Tensor):
             codes = self._rows.index_select(0, torch.from_numpy(rows))
         else:
-            cells = self._rows[rows.tolist()].column(0).combine_chunks().flatten()
-            codes = torch.tensor(cells.to_numpy()).view(len(rows), -1)
+            codes = _codes(self._rows[rows.tolist()])
         return self.encoder.features(codes[:, : self._n_inputs]), codes[:, self._n_inputs :]
+
+    def stored_blocks(self) -> Iterator[Tensor]:
+        size = max(_BLOCK_CELLS // (self._n_inputs + len(self.encoder.targets)), 1)
+        return iter(self._rows.split(size)) if isinstance(self._rows, Tensor) else map(_codes, self._rows.iter(size))
+
+
+def _codes(rows: pa.Table) -> Tensor:
+    return torch.tensor(rows.column(0).combine_chunks().flatten().to_numpy()).view(len(rows), -1)
 
 
 def _encoded(data: Any, columns: list[Column], n_inputs: int, report: Callable[[str], None]) -> Iterator[np.ndarray]:

@@ -11,7 +11,7 @@ from mtrobust.training.config import TrainConfig
 from mtrobust.training.launch import join_launch
 from mtrobust.training.trainer import Result, Trainer
 
-__all__ = ["read_tables", "table_trainer", "train_on_tables"]
+__all__ = ["fit_table", "read_tables", "train_on_tables"]
 
 
 def read_tables(job: TableJob) -> tuple[Table, Table | None]:
@@ -28,12 +28,12 @@ def read_tables(job: TableJob) -> tuple[Table, Table | None]:
         return train, Table(encoder, job.eval_data, report=report) if job.eval_data else None
 
 
-def table_trainer(encoder: Encoder, job: TableJob, config: TrainConfig) -> Trainer:
+def fit_table(job: TableJob, config: TrainConfig, train: Table, validation: Table | None) -> Result:
+    encoder = train.encoder
     torch.manual_seed(config.seed)
     model = MLP(encoder.n_features, encoder.n_outputs, job.width, job.depth)
-    return Trainer(model, encoder.tasks, config)
+    return Trainer(model, encoder.tasks, config).fit(train, validation)
 
 
 def train_on_tables(job: TableJob, config: TrainConfig) -> Result:
-    train, validation = read_tables(job)
-    return table_trainer(train.encoder, job, config).fit(train, validation)
+    return fit_table(job, config, *read_tables(job))

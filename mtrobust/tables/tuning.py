@@ -11,13 +11,14 @@ import numpy as np
 from mtrobust.console import print_table, say
 from mtrobust.errors import InputError
 from mtrobust.evaluation.assessment import assess, mean_error
+from mtrobust.settings import recording, save_settings
 from mtrobust.storage import FORMAT_VERSION, replacing
 from mtrobust.tables.chunk import fold as fold_case
 from mtrobust.tables.groups import read_groups
 from mtrobust.tables.jobs import TableJob, TuneJob
 from mtrobust.tables.loading import load
 from mtrobust.tables.table import Table
-from mtrobust.tables.training import read_tables, table_trainer
+from mtrobust.tables.training import fit_table, read_tables
 from mtrobust.training.config import TrainConfig
 from mtrobust.training.launch import join_launch
 
@@ -58,7 +59,7 @@ def tune_radius(job: TableJob, search: TuneJob, config: TrainConfig) -> None:
                 say(f"trial {number} of 0 to {len(trials) - 1}: ρ = {rho:g}, fold {index}")
             fold, output = folds[index], config.output / f"rho-{rho:g}-fold-{index}"
             trial = replace(config, rho=rho, output=output, quiet=True, stress_batches=0)
-            table_trainer(table.encoder, job, trial).fit(fold.train, fold.shifted)
+            fit_table(job, trial, fold.train, fold.shifted)
             errors.setdefault(rho, []).append(launch.on_main(partial(_errors, trial, fold, max(search.radii))))
     if search.trial is not None:
         return
@@ -66,9 +67,10 @@ def tune_radius(job: TableJob, search: TuneJob, config: TrainConfig) -> None:
     means = {rho: np.mean(values, axis=0).tolist() for rho, values in errors.items()}
     chosen = min(means, key=lambda rho: means[rho][1])
     launch.on_main(lambda: _show(means, chosen, search, config))
-    table_trainer(table.encoder, job, replace(config, rho=chosen, output=config.output / "final")).fit(
-        table, validation
-    )
+    launch.on_main(lambda: save_settings(config))
+    final = replace(config, rho=chosen, output=config.output / "final")
+    with recording(tables=job, training=final):  # which `train` can repeat
+        fit_table(job, final, table, validation)
 
 
 def _folds(table: Table, validation: Table | None, job: TableJob, group: str | None, seed: int) -> list[Fold]:

@@ -1,7 +1,7 @@
 """The trainer's settings. Each field is also a command-line flag."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -13,7 +13,8 @@ __all__ = ["TrainConfig"]
 _OPERATIONAL = {
     *("output", "sample_parallel", "accumulation", "chunk_size", "workers", "precision", "gather_once", "compile"),
     *("stress_radii", "stress_batches", "audit_batches"),
-    *("log_every", "checkpoint_every", "checkpoint_minutes", "stop_after", "wandb", "wandb_project", "quiet"),
+    *("log_every", "checkpoint_every", "checkpoint_minutes", "stop_after", "quiet"),
+    *("wandb", "wandb_project", "wandb_name", "wandb_group", "wandb_tags", "wandb_entity"),
 }
 
 
@@ -21,6 +22,8 @@ _OPERATIONAL = {
 class TrainConfig:
     output: Path
     """The run's folder. Running the same command again resumes it."""
+    init_from: Path | None = None
+    """Another run's folder, or its best/, whose weights, variances and lambdas a new run starts from."""
 
     rho: float | tuple[float, ...] = 0.1
     """The size of the shifts to withstand, in input units (standard deviations, for a table). 0 trains plainly.
@@ -55,28 +58,40 @@ class TrainConfig:
     """With the weighting uw-so; higher is more even."""
 
     steps: int = 2000
-    """Optimiser steps."""
+    """Optimiser steps. Run a finished or stopped run again with more to extend it."""
+    epochs: float | None = None
+    """Passes over the training data, in place of steps."""
     batch_size: int = 256
     """Rows in one step, over all ranks and micro-batches."""
+    mixing_weights: dict[str, float] | None = None
+    """Each training set's share of the steps, by name. None mixes them by size."""
+    mixing_temperature: float = 1.0
+    """Mixes by size to the power 1/temperature: 1 is in proportion, and higher is more even."""
     seed: int = 0
     """Seeds the row order, the perturbations and dropout."""
     learning_rate: float = 3e-3
-    """AdamW's peak learning rate for the model."""
+    """The default AdamW's peak learning rate for the model."""
     weighting_learning_rate: float = 2e-2
     """Adam's peak learning rate for the log-variances, which are never decayed or clipped."""
     weight_decay: float = 0.01
-    """AdamW's decay of the model's matrices; biases and norms have none."""
+    """The default AdamW's decay of the model's matrices; biases and norms have none."""
     max_grad_norm: float = 1.0
     """Clips the model's gradient. 0 turns clipping off."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """How the learning rates fall after the warm-up."""
     warmup: float = 0.03
     """The share of the steps over which the learning rates rise."""
+    ema_decay: float | None = None
+    """Validates and exports a moving average of the weights with this decay for each step, such as 0.999."""
 
     eval_every: int | None = None
     """Steps between validations. None validates up to ten times."""
+    eval_batches: int | None = None
+    """The most batches of each set that a validation reads. None reads all."""
     best_metric: str = "val_loss"
-    """The validation metric that picks the model kept in best/, such as val_rmse/NOX. Accuracy is maximised."""
+    """The validation metric that picks the model kept in best/, such as val_rmse/NOX."""
+    best_is: Literal["highest", "lowest"] | None = None
+    """Which way best_metric improves. None takes it from the metric."""
     patience: int | None = None
     """Stops after this many validations without a better model."""
     audit_batches: int = 2
@@ -113,11 +128,29 @@ class TrainConfig:
     """Logs to Weights & Biases: online with an API key, and offline without one."""
     wandb_project: str | None = None
     """None is $WANDB_PROJECT, or mtrobust."""
+    wandb_name: str | None = None
+    """None is $WANDB_NAME, or the output folder's name."""
+    wandb_group: str | None = None
+    """None is $WANDB_RUN_GROUP."""
+    wandb_tags: tuple[str, ...] = ()
+    """With none, $WANDB_TAGS applies."""
+    wandb_entity: str | None = None
+    """None is $WANDB_ENTITY, or your default."""
     quiet: bool = False
     """Prints only warnings and errors."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "output", Path(self.output))
+        object.__setattr__(self, "init_from", self.init_from and Path(self.init_from))
+        if isinstance(self.wandb_tags, str):
+            object.__setattr__(self, "wandb_tags", (self.wandb_tags,))
+        if self.epochs is not None and self.steps != TrainConfig.steps:
+            raise InputError(f"give steps or epochs, found both: {self.steps} and {self.epochs}")
+        if self.ema_decay is not None and not 0 < self.ema_decay < 1:
+            raise InputError(f"ema_decay must be between 0 and 1, found {self.ema_decay}")
+        if self.best_is is not None:
+            require_choice("best_is", self.best_is, ("highest", "lowest"))
+        self._check_mixing()
         for radius in self.radii:
             require_number("rho", radius, allow_zero=True)
         for radius in self.stress_radii:
@@ -128,9 +161,10 @@ class TrainConfig:
             require_number(name, getattr(self, name), allow_zero=True)
         for name in ("epsilon", "noise_scale", "learning_rate", "checkpoint_minutes", "weighting_temperature"):
             require_number(name, getattr(self, name))
+        require_number("epochs", self.epochs)
         for name in (
             *("n_samples", "steps", "batch_size", "eval_every", "patience", "sample_parallel", "accumulation"),
-            *("search_steps", "n_starts", "chunk_size", "log_every", "checkpoint_every", "stop_after"),
+            *("search_steps", "n_starts", "chunk_size", "log_every", "checkpoint_every", "stop_after", "eval_batches"),
         ):
             require_count(name, getattr(self, name))
         for name in ("seed", "workers", "stress_batches", "audit_batches"):
@@ -151,9 +185,28 @@ class TrainConfig:
         warm = round(self.warmup * self.steps)
         if step < warm:
             return (step + 1) / warm
-        done = (step - warm) / (self.steps - warm)
+        done = (step - warm) / max(self.steps - warm, 1)
         return {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}[self.schedule]
 
     def identity(self) -> dict[str, Any]:
         """The settings that decide what the run computes."""
-        return {field.name: getattr(self, field.name) for field in fields(self) if field.name not in _OPERATIONAL}
+        settings = {field.name: getattr(self, field.name) for field in fields(self) if field.name not in _OPERATIONAL}
+        return settings | {"init_from": self.init_from and str(self.init_from)}
+
+    def in_steps(self, steps_per_epoch: int) -> "TrainConfig":
+        """The same, with its `epochs` as steps."""
+        assert self.epochs is not None
+        return replace(self, steps=max(round(self.epochs * steps_per_epoch), 1), epochs=None)
+
+    def _check_mixing(self) -> None:
+        require_number("mixing_temperature", self.mixing_temperature)
+        if self.mixing_weights is None:
+            return
+        if not isinstance(self.mixing_weights, dict) or not any(self.mixing_weights.values()):
+            raise InputError(
+                f"mixing_weights must be a dict by name with a weight above 0, found {self.mixing_weights}"
+            )
+        for weight in self.mixing_weights.values():
+            require_number("each of mixing_weights", weight, allow_zero=True)
+        if self.mixing_temperature != 1:
+            raise InputError("give mixing_weights or mixing_temperature, found both")

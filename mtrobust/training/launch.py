@@ -1,15 +1,11 @@
 """Joins the ranks that were launched, and makes sure that they are what was asked for."""
 
-import atexit
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import psutil
 import torch
-import torch.distributed as dist
 from accelerate import (
     Accelerator,
     DistributedDataParallelKwargs,
@@ -21,12 +17,10 @@ from accelerate import (
 from accelerate.utils import is_deepspeed_available, parse_flag_from_env
 
 from mtrobust.core.batch import ceil_div
-from mtrobust.core.grid import Grid
-from mtrobust.errors import InputError, TrainingError
+from mtrobust.core.ranks import Ranks
+from mtrobust.errors import InputError
 
 __all__ = ["Launch", "join_launch", "pick_sample_parallel"]
-
-Result = TypeVar("Result")
 
 
 def pick_sample_parallel(n_ranks: int, batch_size: int, n_draws: int) -> int:
@@ -39,68 +33,14 @@ def pick_sample_parallel(n_ranks: int, batch_size: int, n_draws: int) -> int:
     return min((sample for sample in range(1, n_ranks + 1) if n_ranks % sample == 0), key=work)
 
 
-class Launch:
-    """This process's place in the job, and the ways in which ranks agree."""
+class Launch(Ranks):
+    """This process's place in the job that Accelerate launched."""
 
     def __init__(self) -> None:
         self.accelerator = _start_accelerator()
         self.device: torch.device = self.accelerator.device
-        self.rank: int = self.accelerator.process_index
-        self.n_ranks: int = self.accelerator.num_processes
-        self.is_main = self.rank == 0
-        _refuse_missing_ranks(self.n_ranks)
-        # Control messages travel between hosts, so that they never make a GPU wait.
-        self._control = dist.new_group(backend="gloo") if self.n_ranks > 1 else None
-        if self.n_ranks > 1 and self.device.type == "cpu":
-            # gloo's threads can abort a process that exits under them. NCCL's teardown could wait for a dead rank.
-            atexit.register(self._leave)
-        self._grids: dict[int, Grid] = {}
-
-    def grid(self, sample: int) -> Grid:
-        if self.n_ranks % sample:
-            raise InputError(f"sample_parallel must divide the number of ranks, {self.n_ranks}, found {sample}")
-        if sample not in self._grids:
-            group = dist.new_subgroups(sample)[0] if 1 < sample < self.n_ranks else None
-            self._grids[sample] = Grid(self.n_ranks // sample, sample, self.rank, group)
-        return self._grids[sample]
-
-    @contextmanager
-    def together(self) -> Iterator[None]:
-        """If the block fails on any rank, all raise, and none is left waiting."""
-        try:
-            yield
-        except Exception as error:
-            own_kind = isinstance(error, InputError | TrainingError)
-            self.exchange(error if own_kind else TrainingError(f"rank {self.rank} failed: {error!r}"))
-            raise
-        for failure in filter(None, self.exchange(None)):
-            raise failure
-
-    def on_main(self, action: Callable[[], Result]) -> Result:
-        """Run `action` on rank 0 alone; every rank gets its result or its error."""
-        with self.together():
-            result = action() if self.is_main else None
-        return self.exchange(result)[0]
-
-    def highest(self, values: Sequence[int]) -> list[int]:
-        """Each value's maximum over the ranks."""
-        if self.n_ranks == 1:
-            return list(values)
-        tensor = torch.tensor(values, dtype=torch.int64)
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._control)
-        return tensor.tolist()
-
-    def exchange(self, value: Any) -> list[Any]:
-        """Every rank's `value`."""
-        values = [value] * self.n_ranks
-        if self.n_ranks > 1:
-            dist.all_gather_object(values, value, group=self._control)
-        return values
-
-    def _leave(self) -> None:
-        if dist.is_initialized():
-            dist.destroy_process_group()
-        self._control = None  # a group's threads end only with the last reference to it
+        _refuse_missing_ranks(self.accelerator.num_processes)
+        super().__init__(self.accelerator.process_index, self.accelerator.num_processes)
 
 
 @cache

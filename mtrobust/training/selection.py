@@ -8,17 +8,24 @@ from mtrobust.core.tasks import Task
 from mtrobust.errors import InputError
 from mtrobust.evaluation.audit import Audit
 from mtrobust.evaluation.metrics import Metrics
+from mtrobust.training.config import TrainConfig
 
-__all__ = ["Best", "audit_row", "require_metric", "validation_row"]
+__all__ = ["Best", "audit_row", "is_maximised", "validation_row"]
 
 _MEANS = ("loss", "error")
+_BY_NAME = {"loss": False, "error": False, "accuracy": True}
 
 
-def validation_row(metrics: Metrics) -> dict[str, float]:
-    """Keys like "val_rmse/<task>", and "val_loss" and "val_error" for the means over tasks."""
-    row = {f"val_{key}/{task}": value for task, values in metrics.items() for key, value in values.items()}
-    means = _MEANS if metrics else ()
-    return row | {f"val_{key}": sum(values[key] for values in metrics.values()) / len(metrics) for key in means}
+def validation_row(overall: Metrics, by_set: Mapping[str, Metrics]) -> dict[str, float]:
+    """Keys like "val_rmse/<task>" and "val_rmse/<task>/<set>"; and "val_loss" and "val_error", the means over tasks."""
+    row = {
+        f"val_{key}/{task}{suffix}": value
+        for suffix, metrics in {"": overall, **{f"/{name}": metrics for name, metrics in by_set.items()}}.items()
+        for task, values in metrics.items()
+        for key, value in values.items()
+    }
+    means = _MEANS if overall else ()
+    return row | {f"val_{key}": sum(values[key] for values in overall.values()) / len(overall) for key in means}
 
 
 def audit_row(names: Sequence[str], metrics: Metrics, audit: Audit) -> dict[str, float]:
@@ -32,12 +39,41 @@ def audit_row(names: Sequence[str], metrics: Metrics, audit: Audit) -> dict[str,
     return row | ({"val_robust_loss": sum(robust) / len(robust)} if robust else {})
 
 
-def require_metric(name: str, tasks: Sequence[Task], is_audited: bool) -> None:
-    known = [f"val_{key}" for key in _MEANS] + [f"val_{key}/{task.name}" for task in tasks for key in task.all_metrics]
+def is_maximised(
+    config: TrainConfig, tasks: Sequence[Task], sets: Sequence[str], is_audited: bool, has_callbacks: bool
+) -> bool:
+    """Whether a higher `best_metric` is better. One that no validation gives, or that does not say, is refused."""
+    name, known = config.best_metric, _directions(tasks, sets, is_audited)
+    # A metric of torchmetrics that has several values gives keys like "val_f1_3/<task>".
+    metric, _, owner = name.partition("/")
+    wider = [key for key in known if key.endswith(f"/{owner}") and metric.startswith(f"{key.partition('/')[0]}_")]
+    has_whole_set = any(task.whole_set_metrics for task in tasks)
+    key = name if name in known else wider[0] if wider and has_whole_set else None
+    if key is None and not (has_callbacks and config.best_is):
+        hint = "; for a value that a callback logs, also give best_is" if has_callbacks else ""
+        raise InputError(f"best_metric must be one of {list(known)}, found {name!r}{hint}")
+    if config.best_is is not None:
+        return config.best_is == "highest"
+    if key is None or (higher_is_better := known[key]) is None:
+        raise InputError(
+            f"best_metric {name} does not say which way it improves: "
+            "give the metric higher_is_better, or set best_is to 'highest' or 'lowest'"
+        )
+    return higher_is_better
+
+
+def _directions(tasks: Sequence[Task], sets: Sequence[str], is_audited: bool) -> dict[str, bool | None]:
+    """Whether higher is better, for each key of a validation row."""
+    known: dict[str, bool | None] = {f"val_{key}": False for key in _MEANS}
+    for task in tasks:
+        metrics = task.mean_metrics | {name: metric for name, (metric, _) in task.whole_set_metrics.items()}
+        for name, metric in metrics.items():
+            direction = getattr(metric, "higher_is_better", None)
+            for suffix in ("", *(f"/{set_name}" for set_name in sets)):
+                known[f"val_{name}/{task.name}{suffix}"] = _BY_NAME.get(name) if direction is None else direction
     if is_audited:
-        known += ["val_robust_loss", *(f"val_robust_loss/{task.name}" for task in tasks)]
-    if name not in known:
-        raise InputError(f"best_metric must be one of {known}, found {name!r}")
+        known |= dict.fromkeys(["val_robust_loss", *(f"val_robust_loss/{task.name}" for task in tasks)], False)
+    return known
 
 
 @dataclass
@@ -46,12 +82,9 @@ class Best:
     step: int | None = None
     validations_since: int = 0
 
-    def consider(self, row: Mapping[str, float], metric: str, step: int) -> bool:
-        """Whether `row` is the new best."""
-        if metric not in row:
-            raise InputError(f"the validation data has no label for {metric}")
-        value, sign = row[metric], -1 if metric.startswith("val_accuracy/") else 1
-        if math.isfinite(value) and (self.value is None or sign * value < sign * self.value):
+    def consider(self, value: float, is_maximised: bool, step: int) -> bool:
+        """Whether the finite `value` is the new best."""
+        if self.value is None or (value > self.value if is_maximised else value < self.value):
             self.value, self.step, self.validations_since = value, step, 0
             return True
         self.validations_since += 1

@@ -10,7 +10,7 @@ from torch import Tensor
 from mtrobust.core.batch import Batch
 from mtrobust.core.grid import Grid, Share
 from mtrobust.core.modes import Model, evaluating
-from mtrobust.data.loader import seed_for
+from mtrobust.data.seeding import seed_for
 from mtrobust.robust.estimator import Estimate, Readings
 from mtrobust.robust.loss import RobustLoss
 from mtrobust.training.balancer import Balancer, Weighed
@@ -29,28 +29,31 @@ class Step:
     meter: Meter
     grid: Grid
     config: TrainConfig
+    least_rows: int = 1  # in a micro-batch
 
     def __call__(self, number: int, batch: Batch, share: Share) -> None:
         """`batch` is still on the host, where counting its labels is free."""
         rate = self.config.learning_rate_share(number)
-        self.engine.learning_rate.fill_(rate * self.config.learning_rate)
         self.balancer.learning_rate.fill_(rate * self.config.weighting_learning_rate)
         if not self.balancer.is_linear:
             self._seed(number, stream=0)  # a weighting may be random, and must then be so alike on every rank
+        on_device = self.robust.weighted(batch.to(self.engine.launch.device), self.grid)
         if self.robust.is_plain:
-            self._plain(number, batch.to(self.engine.launch.device))
+            self._plain(number, on_device)
         else:
-            self._robust(number, batch, share)
+            self._robust(number, on_device, share, batch.labelled)
 
-    def _robust(self, number: int, batch: Batch, share: Share) -> None:
+    def _robust(self, number: int, batch: Batch, share: Share, labelled_on_host: Tensor) -> None:
         engine, robust = self.engine, self.robust
-        n_pairs = engine.launch.highest(robust.count_pairs(batch.labelled))
-        batch = batch.to(engine.launch.device)
         with engine.scorer() as scorer, engine.autocast():
-            estimate = robust.estimate(scorer, batch, self.grid, share, n_pairs)
+            plan = robust.plan(scorer, batch, self.grid, labelled_on_host)
+            estimate = robust.estimate(scorer, batch, self.grid, share.own.start, plan)
         readings = estimate.readings
         weighed = self._weigh(readings.robust_loss, readings.n_labelled)
-        n_parts, weighted = estimate.n_parts(engine.accumulation), self._learning_kernel(_weighted_surrogate)
+        n_parts, weighted = (
+            estimate.n_parts(engine.accumulation),
+            robust.learning_kernel(_weighted_surrogate, self.grid),
+        )
         parts = [partial(weighted, estimate, engine.learner, batch, weighed, part, n_parts) for part in range(n_parts)]
         applied = self._learn(number, parts)
         robust.advance(estimate, applied)
@@ -59,7 +62,8 @@ class Step:
     def _plain(self, number: int, batch: Batch) -> None:
         count = self.grid.sum(batch.labelled.sum(0))
         divisor, totals = count.clamp(min=1), torch.zeros_like(self.balancer.losses)
-        micro_batches = [batch[rows] for rows in batch.micro_batches(self.engine.accumulation)]
+        n_parts = min(self.engine.accumulation, len(batch) // self.least_rows)
+        micro_batches = [batch[rows] for rows in batch.micro_batches(n_parts)] if n_parts > 1 else [batch]
         # A linear weighting's weights are known before the losses are. Any other costs a pass to find them.
         if self.balancer.is_linear:
             weights = self.balancer.weighting.weights / divisor
@@ -70,7 +74,9 @@ class Step:
             weights = weighed.weights / divisor
 
         def weighted(part: Batch) -> Tensor:
-            total = self._learning_kernel(RobustLoss.plain_total)(self.robust, self.engine.learner, part)
+            total = self.robust.learning_kernel(RobustLoss.plain_total, self.grid)(
+                self.robust, self.engine.learner, part
+            )
             totals.add_(total.detach())
             return total @ weights
 
@@ -83,10 +89,6 @@ class Step:
     def _weigh(self, losses: Tensor, n_labelled: Tensor) -> Weighed:
         weigh = self.robust.kernel(Balancer.weigh) if self.balancer.is_linear else Balancer.weigh
         return weigh(self.balancer, losses, n_labelled)
-
-    def _learning_kernel(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        """An engine that spans ranks talks to them in the middle of its passes, so they cannot be one graph."""
-        return self.robust.kernel(function) if self.grid.size == 1 else function
 
     def _learn(self, number: int, losses: Sequence[Callable[[], Tensor]]) -> Tensor:
         """Returns whether the step was finite and so applied, which is the same on every rank."""

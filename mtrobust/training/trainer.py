@@ -1,46 +1,47 @@
 """The training loop."""
 
-import os
+import math
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from contextlib import closing
+from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
+from torch.optim import Optimizer
 
-from mtrobust.console import say
 from mtrobust.core.batch import ceil_div
 from mtrobust.core.criteria import TaskCriterion
+from mtrobust.core.grid import make_grid
+from mtrobust.core.modes import has_batch_norm, start_training
 from mtrobust.core.tasks import Task
-from mtrobust.data.encoded import EncodedDataset
-from mtrobust.data.loader import Loader
-from mtrobust.data.order import BatchOrder
-from mtrobust.data.sources import Source, open_source
-from mtrobust.errors import InputError
-from mtrobust.evaluation.assessment import assess_loaded
-from mtrobust.evaluation.audit import audit, find_candidates
-from mtrobust.evaluation.metrics import Metrics, measure
-from mtrobust.records import read_evaluation
-from mtrobust.reporting.progress import Progress, print_summary, print_worst_case
-from mtrobust.reporting.tracking import Tracker
-from mtrobust.storage import load_tensors, save_tensors
-from mtrobust.training.balancer import Balancer, configured_weighting
-from mtrobust.training.checks import configured_loss, describe_run, full_precision_dtype, try_out
+from mtrobust.data.opening import UNNAMED, Collates, open_sources
+from mtrobust.data.reader import Layout
+from mtrobust.data.source import Loading
+from mtrobust.errors import InputError, TrainingError
+from mtrobust.evaluation.metrics import Metrics
+from mtrobust.reporting.progress import Progress, print_metrics
+from mtrobust.training.balancer import configured_weighting
+from mtrobust.training.callbacks import Callback, Callbacks
+from mtrobust.training.checks import configured_loss, full_precision_dtype, try_out
 from mtrobust.training.config import TrainConfig
 from mtrobust.training.engines import make_engine
 from mtrobust.training.export import MODEL_FILE, describe_model
+from mtrobust.training.identity import agreed_identity
+from mtrobust.training.journal import Journal
 from mtrobust.training.launch import join_launch, pick_sample_parallel
-from mtrobust.training.meter import Meter
-from mtrobust.training.run_folder import RunFolder
-from mtrobust.training.selection import Best, audit_row, require_metric, validation_row
-from mtrobust.training.step import Step
+from mtrobust.training.migrations import changed_weights
+from mtrobust.training.optimizers import OptimizerFactory
+from mtrobust.training.parts import Parts
+from mtrobust.training.run import Run
+from mtrobust.training.run_data import RunData
+from mtrobust.training.schedule import SchedulerFactory
+from mtrobust.training.selection import is_maximised
 from mtrobust.training.stopping import BY_FILE, StopRequests
+from mtrobust.training.validation import Validator
+from mtrobust.training.warm_start import start_from, task_states
 
 __all__ = ["Result", "Trainer"]
-
-_WEAK_SEARCH = 0.5
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,11 @@ class Trainer:
         model: Returns a dict by task name, a sequence in task order, or one tensor with all tasks' columns.
         tasks: What it predicts.
         config: The settings.
-        inputs: The column or columns that make up x, where the data's rows are dicts.
+        inputs: The entries that make up x, where rows are dicts. None is "x", or else those that the model takes.
+        collate: Maps a list of rows to a batch, such as a dict of padded tensors. Or one for each data set, by name.
+        optimizer: Maps the model to its optimiser, in place of the config's AdamW.
+        scheduler: Maps the optimiser and the number of steps to a scheduler, in place of the config's schedule.
+        callbacks: Called at the start, each step, validation and checkpoint, and the end.
         description: JSON that is stored with the exported model, such as what its preprocessing needs.
         weighting: Any module from the tasks' losses to one number, in place of the config's.
         geometry: `cost`, `sampler`, `perturb`, `fixed` and `bounds`, as `RobustLoss` takes them.
@@ -69,270 +74,275 @@ class Trainer:
         tasks: Sequence[Task],
         config: TrainConfig,
         *,
-        inputs: str | Sequence[str] = "x",
+        inputs: str | Sequence[str] | None = None,
+        collate: Collates = None,
+        optimizer: OptimizerFactory | None = None,
+        scheduler: SchedulerFactory | None = None,
+        callbacks: Sequence[Callback] = (),
         description: Mapping[str, Any] | None = None,
         weighting: nn.Module | None = None,
         **geometry: Any,
     ) -> None:
-        self.config, self.description = config, description or {}
-        self.inputs = [inputs] if isinstance(inputs, str) else list(inputs)
-        self.criterion = TaskCriterion(tasks)
-        self.dtype = full_precision_dtype(model)
-        if not model.training:  # as `from_pretrained` leaves it. In a model that is training, parts keep their modes.
-            model.train()
-        self.robust = configured_loss(tasks, config, geometry).to(self.dtype)
-        self._is_audited = config.audit_batches > 0 and not self.robust.is_plain
-        require_metric(config.best_metric, tasks, self._is_audited)
+        self.config, self.description, self.criterion = config, description or {}, TaskCriterion(tasks)
+        self._collate, self._make_optimizer, self._make_scheduler = collate, optimizer, scheduler
+        self._callbacks = Callbacks(callbacks)
+        dtype = full_precision_dtype(model)
+        self.robust = configured_loss(tasks, config, geometry).to(dtype)
         self.weighting = configured_weighting(config, len(tasks)) if weighting is None else weighting
-        self.balancer = Balancer(self.weighting, len(tasks), self.dtype)
-        self.meter = Meter(self.criterion.names, self.dtype)
 
         self.launch = join_launch()
         n_draws = 1 if self.robust.is_plain else config.n_starts * (config.n_samples or 1)
         sample = config.sample_parallel or pick_sample_parallel(self.launch.n_ranks, config.batch_size, n_draws)
-        self.grid = self.launch.grid(sample)
+        self.grid = make_grid(self.launch, sample)
         self.engine = make_engine(model, self.launch, config)
         self.model = self.engine.model
-        # All that a checkpoint holds besides the model and its optimiser. It is the same on every rank.
-        self._replicated = nn.ModuleDict(
-            {
-                "robust": self.robust,
-                "balancer": self.balancer,
-                "meter": self.meter,
-                "loss_scale": self.engine.loss_scale,
-            }
-        ).to(self.launch.device)
-        self._folder = RunFolder(config.output)
-        self._tracker: Tracker | None = None
-        self.step, self.best = 0, Best()
-        self._row: dict[str, Any] = {"step": 0}
+        self._layout = Layout(self.model, self.criterion, dtype, inputs, self.robust.site.name)
+        self._journal, self._run = Journal(config, self.launch), Run(config, self.launch)
         self._started = False
+        if backbones := start_training(self.model):
+            self._journal.say(f"switched {', '.join(backbones)} from eval to training mode, as it is being fine-tuned")
+
+    @property
+    def step(self) -> int:
+        """How many steps the run has taken."""
+        return self.parts.position.step if self._started else 0
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return self.parts.optimizer
 
     def fit(self, train: Any, validation: Any = None) -> Result:
-        """Train, or resume the run in the output folder. On a stop signal it saves and raises SystemExit."""
+        """Train, or resume the run in the output folder. On a stop signal it saves and raises SystemExit.
+
+        Each of `train` and `validation` is a data set, or a dict of them by name.
+        """
         if self._started:
             raise InputError("this Trainer has already run; make a new model and Trainer to run or resume again")
-        stop = StopRequests(watches_file=self.launch.is_main)
-        with ExitStack() as cleanup:
-            identity = self._check(train, validation)
-            cleanup.callback(self._folder.release)
-            self._run = self.launch.on_main(lambda: self._folder.claim(identity))
-            cleanup.enter_context(stop.listening())
-            if "result" in self._run:
-                return self._reopen_finished()
+        stop, identity = StopRequests(watches_file=self.launch.is_main), self._prepare(train, validation)
+        with self._run.claimed(identity, self._data.by_role), stop.listening():
             self._restore()
-            with ExitStack() as tracking:
-                self.launch.on_main(lambda: self._start_tracking(tracking))
+            if self._run.has_finished:
+                return self._show(f"the run in {self.config.output} has already finished")
+            self._run.begin()
+            with self._journal.tracking(self._run.id, self.step, self.config.identity() | self._announced_layout()):
                 request = self._train(stop)
-                if self._is_done():
-                    self._export(self.config.output)
-                    self._stress_test()
+                self._conclude()
             if self._is_done():
-                self.launch.on_main(lambda: self._folder.write_record(self._run | {"result": self._row}))
-                return self._finish(f"the model is in {self.config.output / MODEL_FILE}")
-            self._say(f"saved and stopped at step {self.step}; the same command goes on from there", always=True)
+                self._run.finish(self.parts.position.row, self.parts.probe.take())
+                return self._show(f"the model is in {self.config.output / MODEL_FILE}")
+            self._journal.warn(f"saved and stopped at step {self.step}; the same command goes on from there")
             if request == BY_FILE:
                 self.launch.on_main(stop.confirm_saved)
             if request:
                 raise SystemExit(0 if request == BY_FILE else 128 + request)
-            return Result(self.step, False, self._row)
+            return self._result()
 
-    def evaluate(self, dataset: Any) -> Metrics:
-        """Each task's metrics on `dataset`, after `fit`. All ranks must call it."""
+    def evaluate(self, dataset: Any, title: str | None = None) -> Metrics:
+        """Each task's metrics on a data set, or on a dict of them together; with a `title`, printed too.
+
+        All ranks must call it, after `fit` or in a callback.
+        """
         if not self._started:
             raise InputError("call fit before evaluate")
-        return self._measure(self._source(dataset))
+        with self.launch.together():
+            sources = open_sources(dataset, self._layout, self._collate)
+        with self.parts.average.applied():
+            metrics = self._validator.measure(sources).overall
+        if title and self._journal.is_shown:
+            print_metrics(title, metrics)
+        return metrics
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        """For a callback: put these numbers in the next row. Rank 0's count."""
+        if "step" in values:
+            raise InputError("a callback cannot log a value called 'step'")
+        self.parts.position.logged |= {str(name): float(value) for name, value in values.items()}
+
+    def stop(self) -> None:
+        """For a callback, on any rank: take no further step, and finish the run."""
+        self.parts.position.is_stopped = True
 
     def _train(self, stop: StopRequests) -> int:
         """Run until done or asked to stop, and return the request."""
-        config, request = self.config, 0
-        step = Step(self.engine, self.robust, self.balancer, self.meter, self.grid, config)
-        progress = Progress(self.step, config.steps, self.launch.device, self.launch.is_main and not config.quiet)
-        last = self.step if self._is_done() else min(config.steps, config.stop_after or config.steps)
+        config, parts, request = self.config, self.parts, 0
+        progress = Progress(self.step, config.steps, self.launch.device, self._journal.is_shown)
         saved_at = time.monotonic()
-        with progress.showing():
-            for batch, share in self._loader(self._train_data, config.seed).host_batches(range(self.step, last)):
-                step(self.step, batch, share)
-                self.step += 1
-                progress.advance(share.n_rows)
+        self._call("on_start")
+        with progress.showing(), closing(parts.mixture.batches()) as batches:
+            while not (request or self._is_over()):
+                loaded = next(batches)
+                parts.train_step(loaded)
+                progress.advance(loaded.share.n_rows)
+                self._call("on_step")
                 self._report(progress)
                 overdue = time.monotonic() - saved_at > 60 * config.checkpoint_minutes
                 request, overdue_anywhere = self.launch.highest([stop.pending(), overdue])
-                ending = request or self.step == last or self._is_done()
-                if ending or overdue_anywhere or self._is_due(config.checkpoint_every):
+                if request or self._is_over() or overdue_anywhere or self._is_due(config.checkpoint_every):
                     self._save()
                     saved_at = time.monotonic()
-                if ending:
-                    break
+            if parts.position.is_stopped and parts.position.row["step"] < self.step:  # stopped between steps
+                self._report(progress)
+                self._save()
         return request
 
     def _report(self, progress: Progress) -> None:
         """Validate and log, where due."""
-        config, is_last = self.config, self.step == self.config.steps
+        config, position, is_last = self.config, self.parts.position, self._is_done()
         eval_every = config.eval_every or 10 * ceil_div(config.steps, 100)
-        validating = self._validation_data is not None and (is_last or self._is_due(eval_every))
+        validating = self._data.validation and (is_last or self._is_due(eval_every))
         if not (validating or is_last or self._is_due(config.log_every)):
             return
-        row = self.meter.take_row(self.balancer.current() | {"lambda": self.robust.lam})
-        row["learning_rate"] = config.learning_rate * config.learning_rate_share(self.step - 1)
-        if skipped := row["skipped_steps"] - self._row.get("skipped_steps", 0):
-            self._say(f"skipped {skipped} non-finite step(s) up to step {self.step}", always=True)
-        self._row = {"step": self.step, **row, **progress.take_row(self.step)}
-        if validating and self._validation_data is not None:
-            self._row |= self._validate(self._validation_data)
-            if self.best.consider(self._row, config.best_metric, self.step):
-                self._export(config.output / "best")
-        if self._tracker is not None:
-            self._tracker.log(self._row, is_last=self._is_done())
-        self.meter.require_progress(self.step, config.steps)
+        row = {"step": self.step, **self.parts.take_row(), **progress.take_row(self.step)}
+        if skipped := row["skipped_steps"] - position.row.get("skipped_steps", 0):
+            self._journal.warn(f"skipped {skipped} non-finite step(s) up to step {self.step}")
+        if validating:
+            with self.parts.average.applied():
+                row |= self._validator.row(self._data.validation, self.step)
+            self._call("on_validation", row | position.logged)
+        position.row = row | self._take_logged()
+        if validating:
+            self._select(position.row)
+        if self._journal.tracker is not None:
+            self._journal.tracker.log(position.row, is_last=self._is_done())
+        self.parts.meter.require_progress(self.step, config.steps)
+
+    def _select(self, row: Mapping[str, float]) -> None:
+        """Keep the model if it is the best so far."""
+        name = self.config.best_metric
+        if name not in row:
+            raise InputError(f"the validation data has no label for {name}, and no callback logged it")
+        if not math.isfinite(row[name]):
+            self._journal.warn(f"{name} is {row[name]} at step {self.step}, so this validation does not count")
+            return
+        self.parts.schedule.after_validation(row[name])
+        if self.parts.position.best.consider(row[name], self._is_maximised, self.step):
+            self._export("best")
+
+    def _save(self) -> None:
+        if self._journal.tracker is not None:
+            self._journal.tracker.flush(to_disk=True)
+        self._call("on_checkpoint", self._run.save_checkpoint(self.parts.state_dict()))
+
+    def _conclude(self) -> None:
+        """Export and test a run that is done, and tell the callbacks in any case."""
+        position, tracker, name = self.parts.position, self._journal.tracker, self.config.best_metric
+        if is_done := self._is_done():
+            self.parts.average.adopt()
+            self._export(".")
+            if name in position.row and self._data.validation and position.best.value is None:
+                raise TrainingError(f"{name} was never finite, so there is no best/. The last model has been exported")
+        self._call("on_end", self._result())
+        position.is_stopped &= is_done  # it is too late for that
+        if logged := self._take_logged():
+            position.row |= logged
+            if tracker is not None:
+                tracker.add_to_last_row(logged, position.row["step"])
+        if is_done and self._data.validation and self.config.stress_batches and self._can_be_shifted:
+            result = self._validator.stress_test(self._data.validation)
+            with self.launch.together():
+                if tracker is not None:
+                    tracker.log_assessment(result)
+
+    def _prepare(self, train: Any, validation: Any) -> dict[str, Any]:
+        """Make and try the parts, writing nothing. Returns the run's identity."""
+        config, launch, robust = self.config, self.launch, self.robust
+        if config.patience and validation is None:
+            raise InputError("patience needs validation data")
+        has_progress = self._run.has_progress()
+        loading = Loading(config.batch_size, self.grid, launch.device, config.workers, 1 + has_batch_norm(self.model))
+        self._validator = Validator(self.engine, robust, self.criterion, loading, config, self._journal)
+        with launch.together():
+            may_reread = self._run.folder.has_record() or not launch.is_main
+            data = self._data = RunData(train, validation, self._layout, self._collate, config.seed, may_reread)
+            self.description = {**self.description, **data.description}
+            if robust.site.fixed is None:
+                robust.site.fixed = data.fixed
+            samples = [*data.samples.values(), *(source.sample() for source in data.validation.values())]
+            self._can_be_shifted = all([try_out(self.model, robust, self.criterion, sample) for sample in samples])  # noqa: C419
+            sets = [name for name in data.validation if name != UNNAMED]
+            self._is_maximised = is_maximised(
+                config, self.criterion.tasks, sets, self._validator.audits, bool(self._callbacks)
+            )
+            self.parts = Parts(
+                self.engine,
+                robust,
+                self.criterion,
+                self.weighting,
+                self._callbacks,
+                data,
+                loading,
+                self._make_optimizer,
+                config,
+            )
+            self.config = self.parts.config
+        identity = agreed_identity(self.parts, data, self._make_scheduler, self.description)
+        if config.init_from is not None and not has_progress:
+            with launch.together():
+                own = task_states(identity, self.parts.replicated.state_dict())
+                for note in start_from(config.init_from, self.model, self.weighting, robust, own):
+                    self._journal.warn(note)
+        return identity
+
+    def _restore(self) -> None:
+        """Start the engine, from what the folder holds. A run that computed something else is refused."""
+        parts, state = self.parts, self._run.stored_state()
+        self._started = True
+        parts.start_engine(state, self._make_scheduler)
+        changes = changed_weights(state, self.weighting)
+        if state.get("probe"):
+            changes += parts.probe.changes(state["probe"], parts.probe.take())
+        self.launch.on_main(lambda: self._run.folder.refuse(changes))
+        parts.load_state_dict(state)
+        if state and not self._run.has_finished:
+            self._journal.say(f"resuming from step {self.step}")
+
+    def _export(self, subfolder: str) -> None:
+        record = describe_model(self.model, self.criterion.tasks, self.description)
+        record |= {"step": self.step, "rho": self.config.radii}
+        record["task_states"] = task_states(self._run.identity, self.parts.replicated.state_dict())
+        with self.parts.average.applied():
+            self._run.export(subfolder, self.engine.model_state(), record)
+
+    def _call(self, hook: str, *arguments: Any) -> None:
+        if self._callbacks:
+            with self.launch.together():
+                self._callbacks.call(hook, self, *arguments)
+            self.parts.position.is_stopped = bool(self.launch.highest([self.parts.position.is_stopped])[0])
+
+    def _take_logged(self) -> dict[str, float]:
+        logged, self.parts.position.logged = self.parts.position.logged, {}
+        return self.launch.exchange(logged)[0] if self._callbacks else logged
 
     def _is_due(self, interval: int | None) -> bool:
         return interval is not None and self.step % interval == 0
 
     def _is_done(self) -> bool:
-        patience = self.config.patience
-        return self.step >= self.config.steps or (patience is not None and self.best.validations_since >= patience)
+        position, patience = self.parts.position, self.config.patience
+        is_impatient = patience is not None and position.best.validations_since >= patience
+        return position.step >= position.steps or position.is_stopped or is_impatient
 
-    def _check(self, train: Any, validation: Any) -> dict[str, Any]:
-        if self.config.patience and validation is None:
-            raise InputError("patience needs validation data")
-        if isinstance(train, EncodedDataset):
-            self.description = {**self.description, **train.description}
-            if self.robust.site.fixed is None:
-                self.robust.site.fixed = train.fixed
+    def _is_over(self) -> bool:
+        """For this job."""
+        return self._is_done() or self.step >= (self.config.stop_after or math.inf)
 
-        with self.launch.together():
-            self._train_data = self._source(train)
-            self._validation_data = None if validation is None else self._source(validation)
-            sources = {"training data": self._train_data, "validation data": self._validation_data}
-            for source in filter(None, sources.values()):
-                self._can_be_shifted = try_out(self.model, self.robust, source)
-            own = describe_run(
-                self.model, self.weighting, self.robust, sources, self.config.identity(), self.description
-            )
-        identities = self.launch.exchange(own)
-        for rank, identity in enumerate(identities):
-            if differing := [key for key in identity if identity[key] != identities[0][key]]:
-                raise InputError(f"ranks 0 and {rank} differ in their {differing[0]}; give every rank the same, whole")
-        return identities[0]
+    def _result(self) -> Result:
+        return Result(self.step, self._is_done() or self._run.has_finished, self.parts.position.row)
 
-    def _source(self, dataset: Any) -> Source:
-        return open_source(dataset, self.criterion, self.inputs, self.dtype, by_name=self.robust.site.name is not None)
-
-    def _loader(self, source: Source, seed: int | None) -> Loader:
-        order = BatchOrder(len(source), self.config.batch_size, seed)
-        return Loader(source, order, self.grid, self.launch.device, self.config.workers)
-
-    def _measure(self, source: Source) -> Metrics:
-        parts = self.engine.accumulation
-        batches = (
-            batch[rows] for batch, _ in self._loader(source, None).batches() for rows in batch.micro_batches(parts)
+    def _announced_layout(self) -> dict[str, Any]:
+        engine, grid = self.engine, self.grid
+        self._journal.say(
+            f"{engine.name} on {self.launch.device.type}, grid {grid.data} × {grid.sample} (data × sample), "
+            f"{self._data.summary}, {len(self.criterion.tasks)} tasks, ρ = {self.config.rho}"
         )
-        with self.engine.scorer() as scorer:
-            return measure(scorer, self.criterion, batches, self.grid)
-
-    def _validate(self, source: Source) -> dict[str, float]:
-        metrics, robust, found = self._measure(source), self.robust, []
-        if not self._is_audited:
-            return validation_row(metrics)
-        loader = self._loader(source, None).shuffled()
-        with self.engine.scorer() as scorer, self.engine.autocast():
-            for batch, share in loader.batches(self.config.audit_batches):
-                n_pairs = self.launch.highest(robust.count_pairs(batch.labelled))
-                with robust.estimator_for(scorer, batch, self.grid, share, n_pairs) as estimator:
-                    found.append(find_candidates(estimator, robust.lam))
-        result = audit(found, robust.multiplier.price_of_budget, self.grid)
-        qualities = zip(self.criterion.names, result.quality.tolist(), strict=True)
-        if weak := [f"{quality:.0%} for {name!r}" for name, quality in qualities if quality < _WEAK_SEARCH]:
-            found_share = f"the search finds {', '.join(weak)} of what a stronger one does"
-            self._say(f"at step {self.step} {found_share}; a run with more search_steps would be more robust")
-        return validation_row(metrics) | audit_row(self.criterion.names, metrics, result)
-
-    def _stress_test(self) -> None:
-        config, source = self.config, self._validation_data
-        if source is None or not config.stress_batches or not self._can_be_shifted:
-            return
-        radii, loader = [*config.stress_radii, *config.radii], self._loader(source, None)
-        with self.engine.scorer() as scorer:
-            result = assess_loaded(
-                scorer, self.robust.site, loader, radii, config.stress_batches, parts=self.engine.accumulation
-            )
-        with self.launch.together():
-            if self._tracker is not None:
-                self._tracker.log_assessment(result)
-
-    def _start_tracking(self, cleanup: ExitStack) -> None:
-        config, engine = self.config, self.engine
-        tracker = self._tracker = Tracker(config.output, self.step)
-        cleanup.push(lambda error, *_: tracker.close(failed=error is not None))
-        self._say(
-            f"{engine.name} on {self.launch.device.type}, grid {self.grid.data} × {self.grid.sample} (data × sample), "
-            f"{len(self._train_data):,} rows, {len(self.criterion.tasks)} tasks, ρ = {config.rho}"
-        )
-        if config.wandb:
-            layout = {"engine": engine.name, "ranks": self.grid.size, "sample_parallel": self.grid.sample}
-            layout |= {"precision": engine.precision, "accumulation": engine.accumulation}
-            job = {"tasks": self.criterion.names, "slurm_job_id": os.environ.get("SLURM_JOB_ID")}
-            tracker.start_wandb(self._run["run_id"], config.wandb_project, config.identity() | layout | job)
-
-    def _save(self) -> None:
-        parts = {
-            "model": self.engine.model_state(),
-            "optimizer": self.engine.optimizer_state(),
-            "replicated": self._replicated.state_dict(),
+        layout = {"engine": engine.name, "ranks": grid.size, "sample_parallel": grid.sample}
+        return layout | {
+            "precision": engine.precision,
+            "accumulation": engine.accumulation,
+            "tasks": self.criterion.names,
         }
-        tensors = {f"{part}/{name}": tensor for part, state in parts.items() for name, tensor in state.items()}
-        record = {"run_id": self._run["run_id"], "step": self.step, "best": asdict(self.best), "row": self._row}
-        if self._tracker is not None:
-            self._tracker.flush(to_disk=True)
-        self.launch.on_main(lambda: self._folder.save_checkpoint(self.step, tensors, record))
 
-    def _restore(self) -> None:
-        """Start the engine, from the newest checkpoint if there is one."""
-        parts: dict[str, dict[str, Tensor]] = {"model": {}, "optimizer": {}, "replicated": {}}
-
-        if newest := self.launch.on_main(lambda: self._folder.newest_checkpoint(self._run["run_id"])):
-            with self.launch.together():
-                tensors, record = load_tensors(newest)
-            for key, tensor in tensors.items():
-                part, _, name = key.partition("/")
-                parts[part][name] = tensor
-            self.model.load_state_dict(parts["model"])
-            if record["format_version"] == 1:
-                parts["replicated"]["meter.epsilon"] = self.meter.epsilon
-            self._replicated.load_state_dict(parts["replicated"])
-            self.step, self.best, self._row = record["step"], Best(**record["best"]), record["row"]
-            if "result" not in self._run:
-                self._say(f"resuming from step {self.step}")
-        self._started = True
-        self.engine.start()
-        self.engine.load_optimizer_state(parts["optimizer"])
-
-    def _reopen_finished(self) -> Result:
-        """Put the trainer in the state in which the run ended, and write nothing."""
-        with self.launch.together():
-            self.model.load_state_dict(load_tensors(self.config.output / MODEL_FILE)[0])
-        self._row = self._run["result"]
-        self.step = self._row["step"]
-        self._restore()
-        return self._finish(f"the run in {self.config.output} has already finished")
-
-    def _export(self, folder: Path) -> None:
-        state = self.engine.model_state()
-        record = describe_model(self.model, self.criterion.tasks, self.description) | {
-            "step": self.step,
-            "rho": self.config.radii,
-        }
-        self.launch.on_main(lambda: save_tensors(folder / MODEL_FILE, state, record))
-
-    def _finish(self, message: str) -> Result:
-        if self.launch.is_main and not self.config.quiet:
-            print_summary(self._row, self.criterion.names)
-            radii = {name: threat.rho for name, threat in zip(self.criterion.names, self.robust.threats, strict=True)}
-            print_worst_case(read_evaluation(self.config.output), radii)
-        self._say(message)
-        return Result(self.step, True, self._row)
-
-    def _say(self, message: str, always: bool = False) -> None:
-        if self.launch.is_main and (always or not self.config.quiet):
-            say(message)
+    def _show(self, message: str) -> Result:
+        radii = [threat.rho for threat in self.robust.threats]
+        self._journal.show_result(self.parts.position.row, self.criterion.names, radii)
+        self._journal.say(message)
+        return self._result()

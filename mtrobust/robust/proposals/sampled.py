@@ -60,6 +60,11 @@ class SampledProposal(Proposal):
             move, torch.where(allowed, cost, 0), torch.where(allowed, log_weight, NO_WEIGHT), cost - aim.cost
         )
 
+    def draw_unshifted(self, terms: Terms, room: Room, noise: Noise, samples: range) -> Samples:
+        """From the reference law itself."""
+        zero = torch.zeros_like(terms.lam)
+        return self.draw(_Aim(zero[..., None], zero), terms, room, noise, samples)
+
     def moved(self, noise: Tensor, terms: Terms, room: Room) -> Tensor:
         """The moves that the sampler makes of `noise` [rows, samples, coordinates]."""
         assert room.origin is not None

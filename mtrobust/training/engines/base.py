@@ -3,29 +3,33 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import chain
 from typing import Any
 
 import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from mtrobust.core.batch import map_tensors
+from mtrobust.core.modes import running_statistics
 from mtrobust.core.precision import autocast
 from mtrobust.errors import require_choice
 from mtrobust.training.config import TrainConfig
 from mtrobust.training.engines.loss_scale import LossScale
 from mtrobust.training.engines.network import Network, Replica
 from mtrobust.training.launch import Launch
+from mtrobust.training.optimizers import AdamW, sparse_gradient_error
 
-__all__ = ["MOMENTS", "Engine"]
+__all__ = ["Engine"]
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
 _AUTOCAST = {"no": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _GATHER_SHARE = 0.2  # of a rank's memory that a whole copy of the model may take
 
 
 class Engine:
-    """Owns the model's forward, backward and AdamW step. Parameters stay float32 or wider under every engine."""
+    """Owns the model's forward, backward and optimiser step. Parameters stay float32 or wider under every engine."""
 
     shards_parameters = False
 
@@ -38,28 +42,30 @@ class Engine:
         self.precision: str = config.precision or os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
         require_choice("precision", self.precision, tuple(_AUTOCAST))
         self.loss_scale = LossScale().to(launch.device)
-        self.learning_rate = torch.zeros((), device=launch.device)  # a tensor, so that no graph holds its value
 
-    def start(self) -> None:
-        """Wrap the model, with rank 0's weights, and make its optimiser."""
+    def require_usable(self, optimizer: Optimizer) -> None:
+        """Refuse one that this engine would step wrongly."""
+
+    def start(self, optimizer: Optimizer) -> None:
+        """Wrap the model, with rank 0's weights, and the optimiser that was made for it."""
         self._broadcast([*self.model.parameters(), *self.model.buffers()], together=False)
         # Engines rename and replace parameters, but keep their order.
-        self._names = [name for name, _ in self.model.named_parameters()]
-        order = {id(tensor): index for index, tensor in enumerate([*self.model.parameters(), *self.model.buffers()])}
-        self._state_index = {name: order[id(t)] for name, t in self.model.state_dict(keep_vars=True).items()}
+        named = dict(chain(self.model.named_parameters(), self.model.named_buffers()))
+        own_names = {id(tensor): name for name, tensor in named.items()}
+        self._names = list(named)
+        self._state_names = {key: own_names[id(t)] for key, t in self.model.state_dict(keep_vars=True).items()}
+        self._learned = [name for name, tensor in named.items() if tensor.requires_grad]
+        self._learned += [own_names[id(buffer)] for buffer in running_statistics(self.model)]
         self._replica = Replica(self.model, self.launch.device) if self._gathers_once() else None
         self.network = Network(self._as_given, self.launch.device.type, _AUTOCAST[self.precision])
-        trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        groups = [
-            {"params": [p for p in trained if p.dim() > 1], "weight_decay": self.config.weight_decay},
-            {"params": [p for p in trained if p.dim() <= 1], "weight_decay": 0.0},
-        ]
-        self.optimizer = torch.optim.AdamW([group for group in groups if group["params"]], fused=True)
+        # Some optimisers make their state at once, for parameters that are about to be moved or sharded.
+        early_state = {own_names[id(p)]: state for p, state in optimizer.state.items() if p.requires_grad}
+        optimizer.state.clear()
+        self.optimizer = optimizer
         self.learner: Any = self._prepare()
-        for group in self.optimizer.param_groups:  # only now, as preparing may copy them
-            group["lr"] = self.learning_rate
-        self._parameters = list(self.model.parameters())
+        self._parameters = dict(zip(self._names, self.model.parameters(), strict=False))
         self._has_buffers = any(True for _ in self.model.buffers())
+        self.load_optimizer_state(early_state)
 
     def scorer(self) -> AbstractContextManager[nn.Module]:
         """The model for passes that do not learn: outside the engine's gradient hooks, and without autocast."""
@@ -94,21 +100,40 @@ class Engine:
 
     def model_state(self) -> dict[str, Tensor]:
         """The plain model's state dict, on rank 0. All ranks must call this."""
-        tensors = [self._kept(tensor) for tensor in (*self._whole_parameters(to_host=True), *self.model.buffers())]
-        return {name: tensors[index] for name, index in self._state_index.items()}
+        wholes = self.wholes()
+        return {key: wholes[name] for key, name in self._state_names.items()}
 
-    def optimizer_state(self) -> dict[str, Tensor]:
-        """AdamW's whole state by parameter name, on rank 0, the same for every engine. All ranks must call this."""
+    def wholes(self) -> dict[str, Tensor]:
+        """Each parameter and buffer, on rank 0's host. All ranks must call this."""
+        tensors = chain(self._whole_parameters(to_host=True), self.model.buffers())
+        return dict(zip(self._names, map(self._kept, tensors), strict=True))
+
+    def learned_shards(self) -> dict[str, Tensor]:
+        """This rank's part of each tensor that training changes. After writing to them, call `forget_gathered`."""
+        buffers = dict(zip(self._names[len(self._parameters) :], self.model.buffers(), strict=True))
         return {
-            f"{name}/{key}": self._kept(value)
-            for name, parameter in zip(self._names, self._parameters, strict=True)
-            for key, value in self._moments(parameter).items()
+            name: buffers[name] if name in buffers else self._shard(self._parameters[name]) for name in self._learned
         }
 
-    def load_optimizer_state(self, state: Mapping[str, Tensor]) -> None:
-        for name, parameter in zip(self._names, self._parameters, strict=True):
-            if f"{name}/step" in state:
-                self._set_moments(parameter, {key: state[f"{name}/{key}"] for key in ("step", *MOMENTS)})
+    def shard_of(self, name: str, whole: Tensor) -> Tensor:
+        """This rank's part of `whole`, which has the shape of the tensor `name`."""
+        if name not in self._parameters:
+            return whole.to(self.launch.device, copy=True)
+        return self._shard(self._like(self._parameters[name], whole))
+
+    def forget_gathered(self) -> None:
+        """Drop any whole parameters that were gathered from the shards."""
+
+    def optimizer_state(self) -> dict[str, dict[str, Any]]:
+        """The whole state by parameter name, on rank 0, the same for every engine. All ranks must call this."""
+        states = {
+            name: map_tensors(self._kept, self._state_of(parameter)) for name, parameter in self._parameters.items()
+        }
+        return {name: state for name, state in states.items() if state}
+
+    def load_optimizer_state(self, states: Mapping[str, Mapping[str, Any]]) -> None:
+        for name, state in states.items():
+            self._set_state(self._parameters[name], state)
 
     def _prepare(self) -> Any:
         return self.launch.accelerator.prepare_model(self.network)
@@ -122,30 +147,58 @@ class Engine:
         (loss * self.loss_scale.scale if self.precision == "fp16" else loss).backward()
 
     def _step(self) -> Tensor:
-        norm = self._whole(nn.utils.get_total_norm([p.grad for p in self._parameters if p.grad is not None])).float()
-        applied = norm.isfinite().to(self.launch.device)
+        gradients = [parameter.grad for parameter in self._parameters.values() if parameter.grad is not None]
+        if any(gradient.is_sparse for gradient in gradients):
+            names = [name for name, p in self._parameters.items() if p.grad is not None and p.grad.is_sparse]
+            raise sparse_gradient_error(names[0])
+        norm = self._whole(nn.utils.get_total_norm(gradients)).float().to(self.launch.device)
+        applied = norm.isfinite()
         divisor = self.loss_scale.scale if self.precision == "fp16" else torch.ones_like(self.loss_scale.scale)
         if self.config.max_grad_norm:
             divisor = torch.maximum(divisor, (norm + 1e-6 * divisor) / self.config.max_grad_norm)
-        # Fused AdamW's contract with loss scalers: it unscales, clips and skips without the host ever looking.
-        vars(self.optimizer).update(grad_scale=divisor, found_inf=(~applied).float())
-        self.optimizer.step()
+        if isinstance(self.optimizer, AdamW):
+            self.optimizer.step(divisor=divisor, skip=(~applied).float())
+        elif value := torch.where(applied, divisor, 0).item():  # any other is skipped by the host, which waits here
+            if value != 1 and gradients:
+                torch._foreach_div_(gradients, value)
+            self.optimizer.step()
         self.optimizer.zero_grad()
         return applied
 
     def _whole(self, tensor: Tensor) -> Tensor:
         return tensor
 
+    def _shard(self, parameter: Tensor) -> Tensor:
+        return parameter.detach()
+
+    def _like(self, parameter: Tensor, whole: Tensor) -> Tensor:
+        """A copy of `whole`, placed as `parameter` is. Fused optimisers silently need the same memory layout too."""
+        return torch.empty_like(parameter, dtype=whole.dtype).copy_(whole)
+
+    def _beside(self, parameter: Tensor, tensor: Tensor) -> Tensor:
+        """A copy of `tensor` that every rank holds whole, and can use together with `parameter`."""
+        return tensor.to(self.launch.device, copy=True)
+
     def _whole_parameters(self, to_host: bool = False) -> Iterator[Tensor]:
-        for parameter in self._parameters:
+        for parameter in self._parameters.values():
             whole = self._whole(parameter.detach())
             yield self._kept(whole) if to_host else whole
 
-    def _moments(self, parameter: Tensor) -> dict[str, Tensor]:
-        return {key: self._whole(value) for key, value in self.optimizer.state.get(parameter, {}).items()}
+    def _state_of(self, parameter: Tensor) -> dict[str, Any]:
+        return map_tensors(self._whole, self.optimizer.state.get(parameter, {}))
 
-    def _set_moments(self, parameter: Tensor, moments: dict[str, Tensor]) -> None:
-        self.optimizer.state[parameter] = {key: value.to(parameter.device, copy=True) for key, value in moments.items()}
+    def _set_state(self, parameter: Tensor, state: Mapping[str, Any]) -> None:
+        def placed(tensor: Tensor) -> Tensor:
+            return self._like(parameter, tensor) if tensor.shape == parameter.shape else self._beside(parameter, tensor)
+
+        self.optimizer.state[parameter] = map_tensors(placed, state) | self._step_count(state)
+
+    def _step_count(self, state: Mapping[str, Any]) -> dict[str, Tensor]:
+        """PyTorch's optimisers keep it on the host, unless they are fused or capturable."""
+        if not isinstance(state.get("step"), Tensor):
+            return {}
+        is_on_device = any(group.get("fused") or group.get("capturable") for group in self.optimizer.param_groups)
+        return {"step": state["step"].to(self.launch.device if is_on_device else "cpu", copy=True)}
 
     def _kept(self, tensor: Tensor) -> Tensor:
         return tensor.detach().cpu() if self.launch.is_main else torch.empty(0)

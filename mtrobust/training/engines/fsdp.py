@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy
+from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy, transformer_auto_wrap_policy
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from mtrobust.errors import InputError
@@ -40,12 +42,27 @@ class FsdpEngine(Engine):
             yield scorer
         if self._replica is None:
             # A forward pass with no backward leaves the root's parameters gathered, and stale after the next step.
-            for module in self.network.modules():
-                if isinstance(module, FSDPModule):
-                    module.reshard()
+            self.forget_gathered()
+
+    def forget_gathered(self) -> None:
+        for module in self.network.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
 
     def _prepare(self) -> Any:
-        return self.launch.accelerator.prepare(self.network, self.optimizer)[0]
+        for parameter in self.model.parameters():
+            parameter.data = parameter.data.contiguous()  # it shards no other layout, such as channels_last
+        plugin = self.launch.accelerator.state.fsdp_plugin
+        asked = plugin.auto_wrap_policy
+        if getattr(asked, "func", asked) is size_based_auto_wrap_policy and getattr(
+            self.network, "_no_split_modules", None
+        ):
+            # By size, a Hugging Face model's list of blocks would be wrapped, and its tied weights parted.
+            plugin.auto_wrap_policy = transformer_auto_wrap_policy
+        try:
+            return self.launch.accelerator.prepare(self.network, self.optimizer)[0]
+        finally:
+            plugin.auto_wrap_policy = asked
 
     @contextmanager
     def _micro_batch(self, last: bool) -> Iterator[None]:
@@ -54,11 +71,18 @@ class FsdpEngine(Engine):
     def _whole(self, tensor: Tensor) -> Tensor:
         return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
-    def _set_moments(self, parameter: Tensor, moments: dict[str, Tensor]) -> None:
-        super()._set_moments(parameter, moments)
-        state = self.optimizer.state[parameter]
-        for key in moments.keys() - {"step"}:
-            if isinstance(parameter, DTensor):
-                state[key] = distribute_tensor(
-                    state[key], parameter.device_mesh, parameter.placements, src_data_rank=None
-                )
+    def _shard(self, parameter: Tensor) -> Tensor:
+        tensor = parameter.detach()
+        return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+    def _like(self, parameter: Tensor, whole: Tensor) -> Tensor:
+        if not isinstance(parameter, DTensor):
+            return super()._like(parameter, whole)
+        whole = whole.to(self.launch.device, copy=True, memory_format=torch.contiguous_format)
+        return distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)
+
+    def _beside(self, parameter: Tensor, tensor: Tensor) -> Tensor:
+        copy = super()._beside(parameter, tensor)
+        return (
+            DTensor.from_local(copy, parameter.device_mesh) if isinstance(parameter, DTensor) and copy.dim() else copy
+        )

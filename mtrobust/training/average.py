@@ -1,0 +1,65 @@
+"""A moving average of the weights, sharded as they are."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from mtrobust.training.engines import Engine
+
+__all__ = ["MovingAverage"]
+
+
+class MovingAverage:
+    """The weights after step i of n count decay^(n − i), and the initial ones not at all. With no decay it is idle.
+
+    BatchNorm's statistics are averaged too, as the latest would not fit the averaged weights.
+    """
+
+    def __init__(self, engine: Engine, decay: float | None) -> None:
+        self.engine, self.decay = engine, decay
+        self._averages: dict[str, Tensor] = {}
+
+    @torch.no_grad()
+    def update(self, n_steps: int) -> None:
+        if self.decay is None:
+            return
+        shards = self.engine.learned_shards()
+        self._averages = self._averages or {name: shard.clone() for name, shard in shards.items()}
+        share = (1 - self.decay) / (1 - self.decay**n_steps)
+        torch._foreach_lerp_([self._averages[name] for name in shards], list(shards.values()), share)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """The model holds the average in the block. All ranks must enter it."""
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def adopt(self) -> None:
+        """Leave the average in the model for good, once training is over."""
+        self._swap()
+        self._averages = {}
+
+    @torch.no_grad()
+    def _swap(self) -> None:
+        if not self._averages:
+            return
+        for name, shard in self.engine.learned_shards().items():
+            held = shard.clone()
+            shard.copy_(self._averages[name])
+            self._averages[name] = held
+        self.engine.forget_gathered()
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Whole, on rank 0. All ranks must call this."""
+        if not self._averages:
+            return {}
+        with self.applied():
+            return {name: whole.clone() for name, whole in self.engine.wholes().items() if name in self._averages}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        self._averages = {name: self.engine.shard_of(name, whole) for name, whole in state.items()}

@@ -1,0 +1,108 @@
+"""The parts that the trainer's loop works with, made from what the user gave. Each saves its own state."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from mtrobust.core.criteria import TaskCriterion
+from mtrobust.data.mixture import Mixture
+from mtrobust.data.source import Loaded, Loading
+from mtrobust.robust.loss import RobustLoss
+from mtrobust.training.average import MovingAverage
+from mtrobust.training.balancer import Balancer
+from mtrobust.training.callbacks import Callbacks
+from mtrobust.training.checkpoints import Part, Position
+from mtrobust.training.config import TrainConfig
+from mtrobust.training.engines import Engine
+from mtrobust.training.meter import Meter
+from mtrobust.training.optimizers import AdamW, OptimizerFactory, make_optimizer
+from mtrobust.training.probe import Probe
+from mtrobust.training.run_data import RunData
+from mtrobust.training.schedule import Schedule, SchedulerFactory
+from mtrobust.training.step import Step
+
+__all__ = ["Parts"]
+
+
+class Parts:
+    """All ranks must make the same calls."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        robust: RobustLoss,
+        criterion: TaskCriterion,
+        weighting: nn.Module,
+        callbacks: Callbacks,
+        data: RunData,
+        loading: Loading,
+        optimizer: OptimizerFactory | None,
+        config: TrainConfig,
+    ) -> None:
+        self.engine, self.robust, self.callbacks = engine, robust, callbacks
+        self.mixture = Mixture(data.train, loading, config.mixing_weights, config.mixing_temperature)
+        self.config = config if config.epochs is None else config.in_steps(self.mixture.steps_per_epoch)
+        self.position = Position(self.config.steps)
+        self.optimizer = make_optimizer(engine.model, optimizer, config)
+        engine.require_usable(self.optimizer)
+        self.average = MovingAverage(engine, config.ema_decay)
+        self.balancer = Balancer(weighting, criterion.n_tasks, robust.lam.dtype)
+        self.meter = Meter(criterion.names, robust.lam.dtype)
+        # What is the same on every rank, and outside the engine.
+        self.replicated = nn.ModuleDict(
+            {"robust": robust, "balancer": self.balancer, "meter": self.meter, "loss_scale": engine.loss_scale}
+        ).to(loading.device)
+        self.probe = Probe(engine, robust, criterion, data.samples)
+        self._step = Step(engine, robust, self.balancer, self.meter, loading.grid, self.config, loading.least_rows)
+
+    def start_engine(self, state: Mapping[str, Any], scheduler: SchedulerFactory | None) -> None:
+        """With the weights of `state`, if it has any: they are loaded before they are sharded."""
+        if "model" in state:
+            self.engine.model.load_state_dict(state["model"])
+        self.engine.start(self.optimizer)
+        self.schedule = Schedule(self.optimizer, scheduler, self.config)
+
+    def train_step(self, loaded: Loaded) -> None:
+        self.schedule.move_to(self.position.step)
+        self._step(self.position.step, *loaded)
+        self.position.step += 1
+        self.average.update(self.position.step)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Whole on rank 0."""
+        state = {"model": self.engine.model_state(), "optimizer": self.engine.optimizer_state()}
+        for name, part in self._by_name().items():
+            with self.engine.launch.together():
+                state[name] = part.state_dict()
+        return state | {"probe": self.probe.take()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """After `start_engine`. A part that it lacks stays as it is."""
+        with self.engine.launch.together():
+            self.engine.load_optimizer_state(state.get("optimizer", {}))
+            for name, part in self._by_name().items():
+                if name in state:
+                    part.load_state_dict(state[name])
+
+    def take_row(self) -> dict[str, float]:
+        """The steps' readings since the last row, and the learning rates."""
+        row, rates = (
+            self.meter.take_row(self.balancer.current() | {"lambda": self.robust.lam}),
+            self.schedule.learning_rates,
+        )
+        row["learning_rate"] = rates[0]
+        if len(rates) > 1 and not isinstance(self.optimizer, AdamW):
+            names = [group.get("name", number) for number, group in enumerate(self.optimizer.param_groups)]
+            row |= {f"learning_rate/{name}": rate for name, rate in zip(names, rates, strict=True)}
+        return row
+
+    def _by_name(self) -> dict[str, Part]:
+        return {
+            "position": self.position,
+            "data": self.mixture,
+            "schedule": self.schedule,
+            "replicated": self.replicated,
+            "average": self.average,
+            "callbacks": self.callbacks,
+        }

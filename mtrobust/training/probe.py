@@ -1,0 +1,125 @@
+"""What a run computes on a few rows. A resume must find the same under the stored weights, whatever its code."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from mtrobust.core.batch import Batch, map_tensors, slices, tensors_in
+from mtrobust.core.criteria import TaskCriterion
+from mtrobust.core.grid import Grid
+from mtrobust.core.modes import Model, call_model, eagerly, evaluating
+from mtrobust.core.sketch import Sketch, are_near, near, pattern, spaced
+from mtrobust.robust.loss import RobustLoss
+from mtrobust.robust.noise import Noise
+from mtrobust.robust.proposals.sampled import SampledProposal
+from mtrobust.training.engines import Engine
+
+__all__ = ["Probe"]
+
+# How far outputs may lie apart, as a share of their size. A GPU rounds to 10 bits by default, in an order of its own.
+_SAME_CPU, _OTHER_HARDWARE = 2e-3, 5e-2
+_LEAST_SIZE = 0.05  # an output near 0 still carries the rounding of the larger values that it was made from
+_LOSS_ROUNDING, _SHAKE, _MARGIN = 1e-3, 0.01, 10
+
+
+class Probe:
+    """It stores sketches of the rows and of what came out, and never the rows."""
+
+    def __init__(
+        self, engine: Engine, robust: RobustLoss, criterion: TaskCriterion, samples: Mapping[str, Batch]
+    ) -> None:
+        """Make it before the engine starts."""
+        self.engine, self.criterion = engine, criterion
+        self.samples = {name: robust.weighted(batch, Grid()) for name, batch in samples.items()}
+        self._moves = {
+            name: _moves(engine.model, robust, batch) for name, batch in samples.items() if not robust.is_plain
+        }
+
+    def take(self) -> dict[str, Any]:
+        """As JSON. All ranks must call this."""
+        device = self.engine.launch.device
+        hardware = f"{torch.backends.cpu.get_cpu_capability()}, {torch.__version__}" if device.type == "cpu" else None
+        with self.engine.scorer() as scorer, torch.no_grad(), evaluating(scorer), eagerly():
+            sets = {name: self._reading(scorer, batch.to(device)) for name, batch in self.samples.items()}
+        return {"hardware": hardware, "sets": {name: sets[name] | {"moves": self._moves.get(name)} for name in sets}}
+
+    def changes(self, old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
+        allowed = _SAME_CPU if new["hardware"] and new["hardware"] == old["hardware"] else _OTHER_HARDWARE
+        for name, now in new["sets"].items():
+            before = old["sets"][name]
+            if not are_near(before["rows"], now["rows"]):  # they are random, so nothing can be told from them
+                continue
+            if now["moves"] and not are_near(before["moves"], now["moves"]):
+                yield "the cost, the sampler or what is fixed changed"
+            if before["is_random"] or now["is_random"]:
+                continue
+            for task in self.criterion.names:
+                yield from _task_changes(task, before["tasks"][task], now["tasks"][task], allowed)
+
+    def _reading(self, model: Model, batch: Batch) -> dict[str, Any]:
+        parts = [self._of_rows(model, batch[rows]) for rows in slices(len(batch), 2)]
+        again = self._of_rows(model, batch[:2])
+        rows = Sketch(1)
+        for tensor in tensors_in((batch.x, batch.y)):
+            rows.add(tensor, 0)
+        return {
+            "rows": rows.to_json(),
+            "is_random": any(_distance(again[t]["outputs"], parts[0][t]["outputs"]) > _SAME_CPU / 10 for t in again),
+            "tasks": {
+                task: {key: [value for part in parts for value in part[task][key]] for key in again[task]}
+                for task in again
+            },
+        }
+
+    def _of_rows(self, model: Model, batch: Batch) -> dict[str, dict[str, list[float]]]:
+        outputs = self.criterion.split_output(call_model(model, batch.x))
+        # Shrinking keeps an output within any range that its loss needs.
+        shaken = [output * (1 - _SHAKE * pattern(output.shape[-1:]).to(output)) for output in outputs]
+        losses, shaken_losses = (self.criterion.losses(own, batch, batch.y) for own in (outputs, shaken))
+        return {
+            task: {
+                "outputs": spaced(outputs[index], 16).tolist(),
+                "losses": spaced(losses[:, index]).tolist(),
+                "sway": spaced(shaken_losses[:, index] - losses[:, index]).tolist(),
+            }
+            for index, task in enumerate(self.criterion.names)
+        }
+
+
+def _task_changes(task: str, before: Mapping[str, Any], now: Mapping[str, Any], allowed: float) -> Iterator[str]:
+    drift = _distance(before["outputs"], now["outputs"])
+    if drift > allowed:
+        yield f"with the stored weights, the model's output for task {task!r} changed"
+        return
+    # The loss may move as far as the rounding of the outputs explains.
+    old, new, sway = (torch.tensor(values) for values in (before["losses"], now["losses"], before["sway"]))
+    if (new - old).norm() > _LOSS_ROUNDING * (old.norm() + 0.01) + _MARGIN * drift / _SHAKE * sway.norm():
+        yield f"the loss of task {task!r} changed"
+
+
+def _distance(old: list[float], new: list[float]) -> float:
+    if len(old) != len(new):
+        return float("inf")
+    before, after = torch.tensor([old, new], dtype=torch.float64)
+    return float((after - before).square().mean().sqrt() / (before.square().mean().sqrt() + _LEAST_SIZE))
+
+
+def _moves(model: nn.Module, robust: RobustLoss, sample: Batch) -> dict[str, Any]:
+    """A sketch of what may move, and of the moves and costs of a user's own cost or sampler."""
+    batch = sample[:2].to(next(model.parameters()).device)
+    device, dtype, found = batch.labelled.device, robust.lam.dtype, []
+    for adversary in robust.adversaries(model, batch):
+        mask = adversary.feature_mask(batch)
+        found.append(torch.zeros(1) if mask is None else mask.double().cumsum(1))
+        if isinstance(adversary.proposal, SampledProposal):
+            pairs = adversary.pairs(batch, len(batch) * adversary.n_columns)
+            room = adversary.room(pairs, dtype)
+            terms = adversary.terms(pairs, room, torch.ones(robust.criterion.n_tasks, dtype=dtype, device=device))
+            noise = Noise.at(0, torch.tensor(0, device=device), pairs.row, dtype)
+            terms, room = map_tensors(lambda field: field[:, None], (terms, room))
+            drawn = adversary.proposal.draw_unshifted(terms, room, noise, range(2))
+            found += [drawn.move, drawn.cost]
+    sketches = [near(spaced(values, 16), rounding=1e-2) for values in found]
+    return {key: [value for sketch in sketches for value in sketch[key]] for key in ("near", "within")}

@@ -1,0 +1,85 @@
+"""Validation, the audit and the final stress test, through the engine. All ranks must make the same calls."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from mtrobust.core.criteria import TaskCriterion
+from mtrobust.core.modes import call_model, evaluating
+from mtrobust.data.opening import Sources
+from mtrobust.data.source import Loading
+from mtrobust.evaluation.assessment import Assessor, left_out_note
+from mtrobust.evaluation.audit import Audit, audit, find_candidates
+from mtrobust.evaluation.metrics import Measured, without_broken_rows
+from mtrobust.robust.loss import RobustLoss
+from mtrobust.training.config import TrainConfig
+from mtrobust.training.engines import Engine
+from mtrobust.training.journal import Journal
+from mtrobust.training.selection import audit_row, validation_row
+
+__all__ = ["Validator"]
+
+_WEAK_SEARCH = 0.5
+
+
+@dataclass(frozen=True)
+class Validator:
+    engine: Engine
+    robust: RobustLoss
+    criterion: TaskCriterion
+    loading: Loading
+    config: TrainConfig
+    journal: Journal
+
+    @property
+    def audits(self) -> bool:
+        return self.config.audit_batches > 0 and not self.robust.is_plain
+
+    def measure(self, sources: Sources, most_batches: int | None = None) -> Measured:
+        with self._assessor(sources, most_batches) as assessor:
+            measured = assessor.measure()
+        if measured.n_left_out:
+            self.journal.warn(left_out_note(measured.n_left_out))
+        return measured
+
+    def row(self, sources: Sources, step: int) -> dict[str, float]:
+        measured = self.measure(sources, self.config.eval_batches)
+        row = validation_row(measured.overall, dict(zip(sources, measured.by_group, strict=False)))
+        if not self.audits:
+            return row
+        found = self._audit(sources, has_broken_rows=measured.n_left_out > 0)
+        qualities = zip(self.criterion.names, found.quality.tolist(), strict=True)
+        if weak := [f"{quality:.0%} for {name!r}" for name, quality in qualities if quality < _WEAK_SEARCH]:
+            found_share = f"the search finds {', '.join(weak)} of what a stronger one does"
+            self.journal.say(f"at step {step} {found_share}; a run with more search_steps would be more robust")
+        return row | audit_row(self.criterion.names, measured.overall, found)
+
+    def stress_test(self, sources: Sources) -> dict[str, Any]:
+        radii = [*self.config.stress_radii, *self.config.radii]
+        with self._assessor(sources, self.config.eval_batches) as assessor:
+            return assessor.report(self.robust.site, radii, self.config.stress_batches)
+
+    def _audit(self, sources: Sources, has_broken_rows: bool) -> Audit:
+        robust, grid, found = self.robust, self.loading.grid, []
+        with self._assessor(sources, None) as assessor, self.engine.autocast():
+            model = assessor.model
+            for on_host, share in assessor.sampled_batches(self.config.audit_batches):
+                batch = on_host.to(self.loading.device)
+                if has_broken_rows:
+                    with torch.no_grad(), evaluating(model):
+                        batch = without_broken_rows(
+                            batch, self.criterion.losses(call_model(model, batch.x), batch, batch.y)
+                        )
+                batch = robust.weighted(batch, grid)
+                plan = robust.plan(model, batch, grid, batch.labelled)
+                with robust.estimator_for(model, batch, grid, share.own.start, plan) as estimator:
+                    found.append(find_candidates(estimator, robust.lam))
+        return audit(found, robust.multiplier.price_of_budget, grid)
+
+    @contextmanager
+    def _assessor(self, sources: Sources, most_batches: int | None) -> Iterator[Assessor]:
+        with self.engine.scorer() as scorer:
+            yield Assessor(scorer, self.criterion, sources, self.loading, self.engine.accumulation, most_batches)

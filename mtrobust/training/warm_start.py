@@ -1,0 +1,94 @@
+"""Starting a new run from what another has learned."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mtrobust.errors import InputError
+from mtrobust.records import read_run
+from mtrobust.robust.loss import RobustLoss
+from mtrobust.storage import load_tensors
+from mtrobust.training.checkpoints import read_checkpoint
+from mtrobust.training.export import MODEL_FILE
+from mtrobust.training.run_folder import RunFolder
+
+__all__ = ["start_from", "task_states"]
+
+_LOG_VAR, _LAMBDA = "balancer.weighting.log_var", "robust.multiplier.lam"
+_MOST_NAMED = 8
+
+
+def task_states(identity: Mapping[str, Any], replicated: Mapping[str, Tensor]) -> dict[str, dict[str, Any]]:
+    """What a run has learned about each task, and what that holds for."""
+    names, settings = identity["task names"], identity["settings"]
+    radii = settings["rho"] if isinstance(settings["rho"], list) else [settings["rho"]]
+    log_var = replicated.get(_LOG_VAR)
+    return {
+        name: {
+            "kind": identity["task kinds"][task],
+            "threat": [radii[task % len(radii)], identity["costs"][task], identity["perturb"], settings["adversary"]],
+            "log_var": float(log_var[task]) if log_var is not None and log_var.shape == (len(names),) else None,
+            "lambda": float(replicated[_LAMBDA][task]),
+        }
+        for task, name in enumerate(names)
+    }
+
+
+def start_from(
+    folder: Path, model: nn.Module, weighting: nn.Module, robust: RobustLoss, own: Mapping[str, Mapping[str, Any]]
+) -> list[str]:
+    """Take all that fits, where `own` is this run's `task_states`. Returns a note on each kind of thing left out."""
+    weights, states = _read(folder)
+    wanted = model.state_dict()
+    fitting = {
+        name: tensor for name, tensor in weights.items() if name in wanted and tensor.shape == wanted[name].shape
+    }
+    if not fitting:
+        raise InputError(f"no weight in {folder} has the name and shape of one of this model's")
+    model.load_state_dict(fitting, strict=False)
+
+    new_variances, new_prices = [], []
+    for task, (name, state) in enumerate(own.items()):
+        stored = states.get(name, {})
+        is_same = stored.get("kind") == state["kind"]
+        if state["log_var"] is not None and is_same and stored["log_var"] is not None:
+            with torch.no_grad():
+                weighting.get_parameter("log_var")[task] = stored["log_var"]
+        elif state["log_var"] is not None:
+            new_variances.append(name)
+        if is_same and stored["threat"] == state["threat"] and stored["lambda"] > 0:
+            robust.multiplier.start_at(task, stored["lambda"])
+        elif robust.threats[task].is_priced:
+            new_prices.append(name)
+    left_out = {
+        "weights that changed shape start anew": [name for name in wanted if name in weights and name not in fitting],
+        "weights that it lacks start anew": [name for name in wanted if name not in weights],
+        "its weights that this model lacks are not used": [name for name in weights if name not in wanted],
+        "σ² starts anew for the new or changed tasks": new_variances,
+        "λ starts anew for the tasks that are new, or have another kind, ρ or cost": new_prices,
+    }
+    return [f"from {folder}, {what}: {_listed(names)}" for what, names in left_out.items() if names]
+
+
+def _read(folder: Path) -> tuple[Mapping[str, Tensor], Mapping[str, Any]]:
+    """The export, or the newest checkpoint of a run that has not finished."""
+    is_run = RunFolder(folder).has_record()
+    run = read_run(folder) if is_run else {}
+    weights, states = None, None
+    if (folder / MODEL_FILE).exists() and (not is_run or "result" in run):
+        weights, record = load_tensors(folder / MODEL_FILE)
+        states = record.get("task_states")  # from format 3 on
+    if states is None and is_run and (checkpoints := RunFolder(folder).checkpoints()):
+        state = read_checkpoint(checkpoints[0], run)
+        weights, states = weights or state["model"], task_states(run["identity"], state["replicated"])
+    if weights is None:
+        raise InputError(f"init_from must be a run's folder with an exported model or a checkpoint, found {folder}")
+    return weights, states or {}
+
+
+def _listed(names: list[str]) -> str:
+    more = f", and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + more
