@@ -19,6 +19,7 @@ TRAINING = TrainConfig(output=Path("runs/beijing_air"), steps=1000)
 POLLUTANTS = ["PM2.5", "PM10", "SO2", "NO2", "CO", "O3"]
 WEATHER = ["TEMP", "PRES", "DEWP", "RAIN", "WSPM"]
 CATEGORIES = ["wd", "month", "hour"]
+WEEK = 7 * 24  # rows
 
 
 def read_site(data: Path, site: str) -> list[dict]:
@@ -43,7 +44,7 @@ def main(
     away: str = "Dingling",
     quick: bool = False,
 ) -> None:
-    """Train in the city and report outside it.
+    """Train in the city, less every tenth week, which validates; and report outside it.
 
     Args:
         data: The folder with the PRSA_Data_*.csv files, from doi:10.24432/C5RK5G.
@@ -51,10 +52,13 @@ def main(
         away: The site to evaluate on.
         quick: A few steps, to try the set-up.
     """
-    train, validation = load(data, home, away)
+    train, test = load(data, home, away)
     torch.manual_seed(training.seed)
     model = MLP(train.encoder.n_features, train.encoder.n_outputs, width=64)
-    Trainer(model, train.encoder.tasks, replace(training, steps=10) if quick else training).fit(train, validation)
+    trainer = Trainer(model, train.encoder.tasks, replace(training, steps=10, epochs=None) if quick else training)
+    held_out = np.arange(len(train)) // WEEK % 10 == 0
+    if trainer.fit(train.select(~held_out), train.select(held_out)).finished:
+        trainer.evaluate(test, title=f"At {away}")
 
 
 if __name__ == "__main__":

@@ -13,10 +13,15 @@ from torch import Tensor
 
 DEFAULT_SOURCE = "/usr/share/datasets/fashion-mnist"
 SIDE = 40
+# The training file's last 5,000 items are held out, so that no model is chosen on the test file.
+PARTS = {"fit": slice(-5000), "validation": slice(-5000, None)}
 
 
 def read_items(source: str, split: str) -> tuple[Tensor, Tensor]:
-    """Images [items, 28, 28] of bytes, and their classes."""
+    """Images [items, 28, 28] of bytes, and their classes. `split` is "train", one of its `PARTS`, or "test"."""
+    if split in PARTS:
+        images, labels = read_items(source, "train")
+        return images[PARTS[split]], labels[PARTS[split]]
     prefix = Path(source, "train" if split == "train" else "t10k")
     files = [Path(f"{prefix}-{kind}-ubyte.gz") for kind in ("images-idx3", "labels-idx1")]
     if files[0].exists():

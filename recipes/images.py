@@ -66,11 +66,12 @@ def main(
         quick: A few steps of a tiny backbone that needs no download, to try the set-up.
     """
     if quick:
-        training = replace(training, steps=3, batch_size=8, stress_batches=1, stress_radii=())
+        training = replace(training, steps=3, epochs=None, batch_size=8, stress_batches=1, stress_radii=())
     torch.manual_seed(training.seed)
     model = Classifier("test_resnet" if quick else backbone, pretrained=not quick, frozen=frozen)
-    train, validation = load(data, "train", 64 if quick else 60_000), load(data, "test", 16 if quick else 2000)
-    Trainer(model, TASKS, training, bounds=PIXELS).fit(train, validation)
+    trainer, n_held_out = Trainer(model, TASKS, training, bounds=PIXELS), 16 if quick else 2000
+    if trainer.fit(load(data, "fit", 64 if quick else 60_000), load(data, "validation", n_held_out)).finished:
+        trainer.evaluate(load(data, "test", n_held_out), title="On the test images")
 
 
 if __name__ == "__main__":

@@ -84,7 +84,7 @@ class Trainer:
         **geometry: Any,
     ) -> None:
         self.config, self.description, self.criterion = config, description or {}, TaskCriterion(tasks)
-        self._collate, self._make_optimizer, self._make_scheduler = collate, optimizer, scheduler
+        self.collate, self._make_optimizer, self._make_scheduler = collate, optimizer, scheduler
         self._callbacks = Callbacks(callbacks)
         dtype = full_precision_dtype(model)
         self.robust = configured_loss(tasks, config, geometry).to(dtype)
@@ -145,7 +145,7 @@ class Trainer:
         if not self._started:
             raise InputError("call fit before evaluate")
         with self.launch.together():
-            sources = open_sources(dataset, self._layout, self._collate)
+            sources = open_sources(dataset, self._layout, self.collate)
         with self.parts.average.applied():
             metrics = self._validator.measure(sources).overall
         if title and self._journal.is_shown:
@@ -253,7 +253,7 @@ class Trainer:
         self._validator = Validator(self.engine, robust, self.criterion, loading, config, self._journal)
         with launch.together():
             may_reread = self._run.folder.has_record() or not launch.is_main
-            data = self._data = RunData(train, validation, self._layout, self._collate, config.seed, may_reread)
+            data = self._data = RunData(train, validation, self._layout, self.collate, config.seed, may_reread)
             self.description = {**self.description, **data.description}
             if robust.site.fixed is None:
                 robust.site.fixed = data.fixed
