@@ -56,13 +56,13 @@ def run(command, check=True, **options):
     return finish(start(command, **options), check)
 
 
-def run_scenarios(folder, scenarios, engine="ddp", ranks=2, start_with=None, **options):
+def run_scenarios(folder, scenarios, engine="ddp", ranks=2, start_with=None, script="scenarios.py", **options):
     """Run them all in one launch. Returns each one's outcome on each rank."""
     folder.mkdir(exist_ok=True)
     (folder / "scenarios.json").write_text(json.dumps(scenarios))
     start_with = start_with or (
         launcher(engine, ranks) if ranks > 1 else [BIN / "accelerate", "launch", "--num_processes", 1]
     )
-    run([*start_with, Path(__file__).with_name("scenarios.py"), folder], **options)
+    run([*start_with, Path(__file__).with_name(script), folder], **options)
     by_rank = [torch.load(folder / f"rank{rank}.pt", map_location="cpu") for rank in range(ranks)]
     return {name: [outcomes[name] for outcomes in by_rank] for name in scenarios}

@@ -104,19 +104,27 @@ def run_scenario(output, poisoned=False, counts_calls=True, **settings):
     if settings.get("objects") == "half-sphere":
         train.tensors[0].copy_(nn.functional.normalize(train.tensors[0]))
     result = trainer.fit(train, data(13, 1))
-    exported = Path(output, "model.safetensors")
+    return outcome_of(trainer, result) | {"calls": calls}
+
+
+def outcome_of(trainer, result):
     return {
-        "model": load_tensors(exported)[0] if result.finished else None,
+        "model": load_tensors(trainer.config.output / "model.safetensors")[0] if result.finished else None,
         "log_var": torch.cat([torch.zeros(0), *trainer.weighting.parameters()]).detach(),
         "lam": trainer.robust.lam,
         "metrics": {key: value for key, value in result.metrics.items() if not key.startswith("speed/")},
-        "calls": calls,
         "engine": type(trainer.engine.learner).__name__,
         "zero_stage": getattr(trainer.engine.learner, "zero_optimization_stage", lambda: None)(),
         "device": trainer.launch.device.type,
         "backend": str(torch.distributed.get_backend()) if torch.distributed.is_initialized() else None,
         "grid": (trainer.grid.data, trainer.grid.sample),
     }
+
+
+def quiet_config(folder, **settings):
+    """For a quick run that does only what a test asks for."""
+    quick = {"batch_size": 8, "wandb": False, "quiet": True, "stress_batches": 0, "audit_batches": 0}
+    return TrainConfig(output=folder, **quick | ({} if "epochs" in settings else {"steps": 8}) | settings)
 
 
 def assert_same(found, expected, name, tolerance=1e-5):
@@ -127,13 +135,18 @@ def assert_same(found, expected, name, tolerance=1e-5):
         )
 
 
-if __name__ == "__main__":
+def run_all(run_one):
+    """As a rank of `launching.run_scenarios`."""
     if backend := os.environ.get("SCENARIO_BACKEND"):
         torch.distributed.init_process_group(backend)
     folder, outcomes = Path(sys.argv[1]), {}
     for name, settings in json.loads((folder / "scenarios.json").read_text()).items():
         try:
-            outcomes[name] = run_scenario(**{"output": folder / name} | settings)
+            outcomes[name] = run_one(**{"output": folder / name} | settings)
         except (InputError, TrainingError) as error:
             outcomes[name] = {"error": str(error)}
     torch.save(outcomes, folder / f"rank{os.environ.get('RANK', 0)}.pt")
+
+
+if __name__ == "__main__":
+    run_all(run_scenario)

@@ -7,6 +7,8 @@ from launching import ROOT, launcher, run
 from records import metric_rows
 
 from mtrobust import MLP, Encoder, Table, TrainConfig, Trainer
+from mtrobust.evaluation.assessment import mean_error
+from mtrobust.tables.assessing import assess_tables
 
 TASKS = ["CO", "NOX", "TEY"]
 
@@ -40,6 +42,8 @@ def test_the_recipe_on_two_ranks_beats_plain_training_on_later_years(real_data, 
         ]
         result = run([*launcher(), ROOT / "recipes" / "gas_turbine.py", *arguments, "--output", tmp_path / str(rho)])
         assert "grid 1 × 2" in result.stderr
-        return np.mean([metric_rows(tmp_path / str(rho))[-1][f"val_loss/{task}"] ** 0.5 for task in TASKS])
+        assert "In 2014 and 2015" in result.stdout
+        later = [str(real_data("gas_turbine") / f"gt_{year}.csv") for year in (2014, 2015)]
+        return mean_error(assess_tables(tmp_path / str(rho), later, None, ())["tasks"])
 
     assert error(0.1) < 0.97 * error(0)

@@ -3,12 +3,15 @@
 import importlib.util
 import math
 import os
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
 from launching import ROOT, launcher, run
-from records import metric_rows
+from recipe_runs import run_quick, write_stand_ins
+from records import metric_rows, without_speed
+from safetensors.torch import load_file
 
 from mtrobust.storage import load_tensors
 
@@ -67,17 +70,32 @@ def test_dense(tmp_path):
     assert run_recipe("dense", "ddp", tmp_path)[1] == ["segmentation", "offset"]
 
 
-@pytest.mark.parametrize("engine", ["ddp", "zero3"])
-def test_text(real_data, tmp_path, engine):
-    import transformers
+@pytest.mark.parametrize(("name", "option"), [("text", "--encoder"), ("language_model", "--model")])
+def test_recipes_of_text(real_data, tmp_path, name, option):
+    arguments = ["--data", real_data("emobank"), option, write_stand_ins(tmp_path)[name], "--weight-decay", 0]
+    *_, state = run_recipe(name, "zero3", tmp_path / "run", *arguments)
+    if name == "text":
+        key = "embeddings.word_embeddings.weight"
+        moved = (state[f"encoder.{key}"] != load_file(tmp_path / name / "model.safetensors")[key]).any(1)
+        assert moved[:5].tolist() == [False, True, True, True, False], "the tokens that occur still learn"
 
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "a", "and", "of", "to", ",", "."]
-    (tmp_path / "vocab.txt").write_text("\n".join(words))
-    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
-    encoder = transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes))
-    encoder.save_pretrained(tmp_path)
-    *_, state = run_recipe(
-        "text", engine, tmp_path / "run", "--data", real_data("emobank"), "--encoder", tmp_path, "--weight-decay", 0
-    )
-    moved = (state["encoder.embeddings.word_embeddings.weight"] != encoder.embeddings.word_embeddings.weight).any(1)
-    assert moved[:5].tolist() == [False, True, True, True, False], "the embeddings of the tokens that occur still learn"
+
+@pytest.mark.usefixtures("fashion")
+def test_the_image_recipes_validate_on_neither_training_nor_test_items():
+    import fashion
+
+    splits = ("fit", "validation", "test")
+    fit, validation, test = ({bytes(item.numpy()) for item in fashion.read_items(str(FASHION), s)[0]} for s in splits)
+    assert len(validation) == 5000
+    assert not validation & (fit | test)
+
+
+@pytest.mark.parametrize("name", ["gas_turbine", "beijing_air"])
+def test_a_table_recipes_best_model_does_not_depend_on_its_test_data(real_data, tmp_path, name):
+    test_files = {"gas_turbine": "gt_201[45].csv", "beijing_air": "*Dingling*"}[name]
+    copy = shutil.copytree(real_data(name), tmp_path / "data", copy_function=shutil.copyfile)
+    for path in copy.glob(test_files):
+        path.write_text("".join(path.read_text().splitlines(keepends=True)[:100]))
+    for output, data in {"whole": real_data(name), "cut": copy}.items():
+        run_quick(tmp_path / output, name, {"data": data}, rho=0, stress_batches=0)
+    assert without_speed(metric_rows(tmp_path / "whole")) == without_speed(metric_rows(tmp_path / "cut"))

@@ -146,7 +146,11 @@ class Classification(_Labelled):
     def for_metric(self, output: Tensor, target: Tensor, metric: Any) -> tuple[Tensor, Tensor]:
         logits, labels = self._paired(output, target)
         known = labels != MISSING_CLASS
-        return logits.movedim(1, -1)[known].softmax(1), labels[known]
+        chances = logits.movedim(1, -1)[known].softmax(1)
+        is_binary = type(metric).__name__.startswith("Binary")  # some take a column for each class without a word
+        if is_binary and self.n_classes > 2:
+            raise InputError(f"it is for two classes, and the task has {self.n_classes}")
+        return chances[:, 1] if is_binary else chances, labels[known]
 
     def _labels(self, target: Tensor) -> Tensor:
         labels = target.nan_to_num(MISSING_CLASS).long()

@@ -34,6 +34,7 @@ class Precision:
     autocast_dtype: torch.dtype | None  # of the caller's autocast block
     narrow_weights: torch.dtype | None  # the 16-bit type of any parameter or input
     dtype: torch.dtype  # for all that is not the model: float64 if the inputs are, or for token ids the model
+    is_sharded: bool  # by FSDP2 or ZeRO 3, which let go of each layer's weights after one backward pass
 
     @classmethod
     def of(cls, model: Model, x: Any) -> "Precision":
@@ -41,7 +42,7 @@ class Precision:
         inputs = tensors_in(x)
         device_type = inputs[0].device.type
         is_cast = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
-        parameters = model.parameters() if isinstance(model, nn.Module) else ()
+        parameters = list(model.parameters()) if isinstance(model, nn.Module) else ()
         dtypes = [tensor.dtype for tensor in chain(inputs, parameters) if tensor.is_floating_point()]
         bare_model = model
         if hasattr(model, "_original_forward"):
@@ -54,6 +55,7 @@ class Precision:
             autocast_dtype=torch.get_autocast_dtype(device_type) if is_cast else None,
             narrow_weights=next((dtype for dtype in dtypes if dtype in _NARROW), None),
             dtype=torch.float64 if dtypes[:1] == [torch.float64] else torch.float32,
+            is_sharded=any(hasattr(parameter, "ds_id") or hasattr(parameter, "to_local") for parameter in parameters),
         )
 
     @property

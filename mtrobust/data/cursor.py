@@ -26,7 +26,7 @@ class Cursor:
         pack(self._first_state, {}, f"the state of {title}")  # refused now, and not at the first checkpoint
         self._generators: set[str] = set()
         self._rows_to_watch = watched_rows
-        self._stream = copy.copy(dataset) if self._is_hugging_face else dataset
+        self._stream = copy.deepcopy(dataset) if self._is_hugging_face else dataset
         self._start(epoch=0)
 
     def own_state(self) -> Any:
@@ -34,8 +34,8 @@ class Cursor:
 
     def go_to(self, epoch: int, n_read: int = 0, own_state: Any = None) -> None:
         """By the stream's own state, or else by reading that many rows of the epoch."""
-        if self._is_hugging_face:  # it holds on to a loaded state for every later pass, so only copies get one
-            self._stream = copy.copy(self.dataset)
+        if self._is_hugging_face:  # a loaded state changes it for every later pass, so only copies get one
+            self._stream = copy.deepcopy(self.dataset)
         elif self._has_state:
             self._stream.load_state_dict(copy.deepcopy(self._first_state))
         self._start(epoch)

@@ -30,14 +30,11 @@ class WholeSetMetrics:
     def add(self, output: Tensor, target: Any) -> None:
         for name, metric in self.metrics.items():
             _, feed = self.task.whole_set_metrics[name]
-            arguments = feed(output, target) if feed else self.task.objective.for_metric(output, target, metric)
             try:
+                arguments = feed(output, target) if feed else self.task.objective.for_metric(output, target, metric)
                 metric.to(output.device).update(*arguments)
             except (ValueError, RuntimeError, IndexError) as error:
-                shapes = [tuple(argument.shape) for argument in arguments if isinstance(argument, Tensor)]
-                raise InputError(
-                    f"metric {name!r} of task {self.task.name!r} cannot take shapes {shapes}: {error}"
-                ) from error
+                raise InputError(f"metric {name!r} does not suit task {self.task.name!r}: {error}") from error
         self._has_rows = True
 
     def result(self, ranks: Ranks) -> dict[str, float]:

@@ -63,7 +63,8 @@ class Passes:
         """Each pair at its own row in the search's precision, and its gradient. `pairs` were picked from `batch`."""
         adversary, n_pairs = self.adversary, len(pairs.batch)
         is_cheaper_shared = len(batch) * (1 + adversary.n_columns) < 2 * n_pairs
-        if is_cheaper_shared and adversary.n_columns <= _MOST_SHARING and not adversary.threat.moves_labels:
+        can_be_shared = not (adversary.threat.moves_labels or self.precision.is_sharded)
+        if is_cheaper_shared and can_be_shared and adversary.n_columns <= _MOST_SHARING:
             return self._shared_origin(batch, pairs, terms)
         return self._gradients(pairs.batch, terms, self._still(pairs.batch, terms))
 

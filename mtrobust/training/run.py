@@ -65,7 +65,7 @@ class Run:
                 kept = {name: state[name] for name in ("replicated", "callbacks") if name in state}
                 model, _ = load_tensors(self.folder.path / MODEL_FILE)
                 return kept | {"model": model, "position": position, "probe": self._record.get("probe")}
-            if "result" in self._record and state.get("position", {}).get("step") != self._record["result"]["step"]:
+            if "result" in self._record and state.get("position", {}).get("step", 0) != self._record["result"]["step"]:
                 raise InputError(
                     f"{self.folder.path} has lost its last checkpoint, so its run cannot be extended. "
                     "Start a new one from it with init_from"

@@ -85,7 +85,7 @@ class Trainer:
     ) -> None:
         self.config, self.description, self.criterion = config, description or {}, TaskCriterion(tasks)
         self.collate, self._make_optimizer, self._make_scheduler = collate, optimizer, scheduler
-        self._callbacks = Callbacks(callbacks)
+        self.callbacks = list(callbacks)
         dtype = full_precision_dtype(model)
         self.robust = configured_loss(tasks, config, geometry).to(dtype)
         self.weighting = configured_weighting(config, len(tasks)) if weighting is None else weighting
@@ -248,6 +248,7 @@ class Trainer:
         config, launch, robust = self.config, self.launch, self.robust
         if config.patience and validation is None:
             raise InputError("patience needs validation data")
+        self._callbacks = Callbacks(self.callbacks)
         has_progress = self._run.has_progress()
         loading = Loading(config.batch_size, self.grid, launch.device, config.workers, 1 + has_batch_norm(self.model))
         self._validator = Validator(self.engine, robust, self.criterion, loading, config, self._journal)

@@ -138,6 +138,11 @@ class Engine:
     def _prepare(self) -> Any:
         return self.launch.accelerator.prepare_model(self.network)
 
+    def _make_contiguous(self) -> None:
+        """The sharded engines take no other memory layout, such as channels_last."""
+        for tensor in chain(self.model.parameters(), self.model.buffers()):
+            tensor.data = tensor.data.contiguous()
+
     @contextmanager
     def _micro_batch(self, last: bool) -> Iterator[None]:
         with nullcontext() if last else self.launch.accelerator.no_sync(self.learner):

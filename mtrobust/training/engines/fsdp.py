@@ -1,5 +1,6 @@
 """FSDP2."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -50,19 +51,18 @@ class FsdpEngine(Engine):
                 module.reshard()
 
     def _prepare(self) -> Any:
-        for parameter in self.model.parameters():
-            parameter.data = parameter.data.contiguous()  # it shards no other layout, such as channels_last
-        plugin = self.launch.accelerator.state.fsdp_plugin
-        asked = plugin.auto_wrap_policy
-        if getattr(asked, "func", asked) is size_based_auto_wrap_policy and getattr(
-            self.network, "_no_split_modules", None
-        ):
+        self._make_contiguous()
+        state = self.launch.accelerator.state
+        asked = state.fsdp_plugin
+        plugin = state.fsdp_plugin = copy.copy(asked)  # preparing writes this model's classes into it
+        is_by_size = getattr(asked.auto_wrap_policy, "func", asked.auto_wrap_policy) is size_based_auto_wrap_policy
+        if is_by_size and getattr(self.network, "_no_split_modules", None):
             # By size, a Hugging Face model's list of blocks would be wrapped, and its tied weights parted.
             plugin.auto_wrap_policy = transformer_auto_wrap_policy
         try:
             return self.launch.accelerator.prepare(self.network, self.optimizer)[0]
         finally:
-            plugin.auto_wrap_policy = asked
+            state.fsdp_plugin = asked
 
     @contextmanager
     def _micro_batch(self, last: bool) -> Iterator[None]:

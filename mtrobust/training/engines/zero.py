@@ -61,6 +61,7 @@ class ZeroEngine(Engine):
             self.learner.empty_partition_cache()
 
     def _prepare(self) -> Any:
+        self._make_contiguous()
         bucket = min(_BUCKET_LIMIT, sum(parameter.numel() for parameter in self.model.parameters()) + 1024)
         zero = {
             "reduce_bucket_size": bucket,
