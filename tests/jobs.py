@@ -147,12 +147,13 @@ def images(config, optimizer="sgd", normed=False, stop_at=None):
 def own_loop(sample_parallel=1, rho=0.3, pads_alike=False):
     """Ranks hold different numbers of rows, of different lengths, and nothing prepares the weighting."""
     accelerator, rows, tasks = join_launch().accelerator, sentences(40, 0)["tagged"], TEXT_TASKS[:2]
+    accelerator.free_memory()  # or its `backward` would step an earlier job's engine
     if plugin := getattr(accelerator.state, "deepspeed_plugin", None):
         accelerator.gradient_accumulation_steps = 1
         plugin.deepspeed_config.update(train_micro_batch_size_per_gpu=1, gradient_clipping=0.0)
     torch.manual_seed(0)
     model, uw, shared = Tagger(tasks), UW(2), {"accelerator": accelerator, "sample_parallel": sample_parallel}
-    robust = RobustLoss(tasks, rho=rho, search_steps=2, n_starts=2, perturb="words", **shared)
+    robust = RobustLoss(tasks, rho=rho, search_steps=2, perturb="words", **shared)
     model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.05))
     uw_optimizer = torch.optim.Adam(uw.parameters(), 0.02)
     own = [slice(8)] if accelerator.num_processes == 1 else [slice(5), slice(5, 8)]

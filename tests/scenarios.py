@@ -1,5 +1,6 @@
 """Small training jobs that tests run in their own process and, as a script, under `accelerate launch`."""
 
+import gc
 import importlib
 import json
 import os
@@ -141,6 +142,7 @@ def run_all(run_one):
         torch.distributed.init_process_group(backend)
     folder, outcomes = Path(sys.argv[1]), {}
     for name, settings in json.loads((folder / "scenarios.json").read_text()).items():
+        gc.freeze()  # DeepSpeed collects garbage a dozen times as it starts, which is most of a small job's time
         try:
             outcomes[name] = run_one(**{"output": folder / name} | settings)
         except (InputError, TrainingError) as error:

@@ -76,9 +76,7 @@ def launched(request, tmp_path_factory):
     }
     outcomes = run_scenarios(folder, scenarios, engine, script="jobs.py")
     for name, ranks in outcomes.items():
-        if name not in ("wrong label", "own loop, uneven") and not (
-            name.startswith("adafactor") and engine.startswith("zero")
-        ):
+        if name not in ("wrong label", "own loop, uneven") and not (name.startswith("adafactor") and engine != "ddp"):
             assert [outcome.get("engine", outcome) for outcome in ranks] == [ENGINES[engine]] * 2, name
     return folder, outcomes
 

@@ -32,7 +32,7 @@ def jobs(stand_ins):
         "language_model": {"data": str(folder), "model": models["language_model"]},
     }
     # On a smooth loss a third point nearly ties with the second, and float32's rounding would choose between them.
-    search = {"n_starts": 2, "search_steps": 2, "audit_batches": 0}
+    search = {"search_steps": 2, "audit_batches": 0}
     return {name: {"recipe": name, "arguments": arguments[name], **search} for name in RECIPES}
 
 

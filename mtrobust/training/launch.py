@@ -66,6 +66,10 @@ def _start_accelerator() -> Accelerator:
         accelerator = Accelerator(cpu=no_gpu and not deepspeed, mixed_precision="no", kwargs_handlers=handlers)
     except ValueError as error:
         raise InputError(f"Accelerate cannot start as launched: {error}") from error
+    if deepspeed and not accelerator.state.deepspeed_plugin.zero3_init_flag:
+        from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+        unset_hf_deepspeed_config()  # or from now on `from_pretrained` would partition its models all the same
     if parse_flag_from_env("ACCELERATE_USE_FSDP") and accelerator.distributed_type == DistributedType.MULTI_CPU:
         # Accelerate drops FSDP on CPU without a word, although its FSDP2 path works there.
         PartialState().distributed_type = accelerator.state.distributed_type = DistributedType.FSDP

@@ -15,12 +15,12 @@ from torch.optim import Optimizer
 from mtrobust.core.batch import map_tensors
 from mtrobust.core.modes import running_statistics
 from mtrobust.core.precision import autocast
-from mtrobust.errors import require_choice
+from mtrobust.errors import InputError, require_choice
 from mtrobust.training.config import TrainConfig
 from mtrobust.training.engines.loss_scale import LossScale
 from mtrobust.training.engines.network import Network, Replica
 from mtrobust.training.launch import Launch
-from mtrobust.training.optimizers import AdamW, sparse_gradient_error
+from mtrobust.training.optimizers import AdamW, elementwise_state, sparse_gradient_error
 
 __all__ = ["Engine"]
 
@@ -31,7 +31,7 @@ _GATHER_SHARE = 0.2  # of a rank's memory that a whole copy of the model may tak
 class Engine:
     """Owns the model's forward, backward and optimiser step. Parameters stay float32 or wider under every engine."""
 
-    shards_parameters = False
+    shards_parameters = shards_optimizer = False
 
     def __init__(self, model: nn.Module, launch: Launch, config: TrainConfig) -> None:
         # A compiled model learns through its wrapper, whose name stays out of what is stored.
@@ -45,6 +45,9 @@ class Engine:
 
     def require_usable(self, optimizer: Optimizer) -> None:
         """Refuse one that this engine would step wrongly."""
+        if self.shards_optimizer and elementwise_state(optimizer) is None:
+            kind = type(optimizer).__name__
+            raise InputError(f"{self.name} steps pieces of the parameters, and {kind} needs whole ones: use DDP")
 
     def start(self, optimizer: Optimizer) -> None:
         """Wrap the model, with rank 0's weights, and the optimiser that was made for it."""
@@ -180,10 +183,6 @@ class Engine:
         """A copy of `whole`, placed as `parameter` is. Fused optimisers silently need the same memory layout too."""
         return torch.empty_like(parameter, dtype=whole.dtype).copy_(whole)
 
-    def _beside(self, parameter: Tensor, tensor: Tensor) -> Tensor:
-        """A copy of `tensor` that every rank holds whole, and can use together with `parameter`."""
-        return tensor.to(self.launch.device, copy=True)
-
     def _whole_parameters(self, to_host: bool = False) -> Iterator[Tensor]:
         for parameter in self._parameters.values():
             whole = self._whole(parameter.detach())
@@ -194,7 +193,8 @@ class Engine:
 
     def _set_state(self, parameter: Tensor, state: Mapping[str, Any]) -> None:
         def placed(tensor: Tensor) -> Tensor:
-            return self._like(parameter, tensor) if tensor.shape == parameter.shape else self._beside(parameter, tensor)
+            is_elementwise = tensor.shape == parameter.shape
+            return self._like(parameter, tensor) if is_elementwise else tensor.to(self.launch.device, copy=True)
 
         self.optimizer.state[parameter] = map_tensors(placed, state) | self._step_count(state)
 

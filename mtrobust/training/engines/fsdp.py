@@ -20,7 +20,7 @@ __all__ = ["FsdpEngine"]
 
 
 class FsdpEngine(Engine):
-    shards_parameters = True
+    shards_parameters = shards_optimizer = True
 
     def __init__(self, model: nn.Module, launch: Launch, config: TrainConfig) -> None:
         super().__init__(model, launch, config)
@@ -80,9 +80,3 @@ class FsdpEngine(Engine):
             return super()._like(parameter, whole)
         whole = whole.to(self.launch.device, copy=True, memory_format=torch.contiguous_format)
         return distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)
-
-    def _beside(self, parameter: Tensor, tensor: Tensor) -> Tensor:
-        copy = super()._beside(parameter, tensor)
-        return (
-            DTensor.from_local(copy, parameter.device_mesh) if isinstance(parameter, DTensor) and copy.dim() else copy
-        )

@@ -22,6 +22,8 @@ _BUCKET_LIMIT = 500_000_000  # DeepSpeed's default, which it allocates however s
 
 
 class ZeroEngine(Engine):
+    shards_optimizer = True
+
     def __init__(self, model: nn.Module, launch: Launch, config: TrainConfig) -> None:
         super().__init__(model, launch, config)
         self.plugin = launch.accelerator.state.deepspeed_plugin
@@ -47,14 +49,10 @@ class ZeroEngine(Engine):
                 self.precision = precision
 
     def require_usable(self, optimizer: Optimizer) -> None:
-        keys = elementwise_state(optimizer)
-        if keys is None:
-            raise InputError(
-                f"ZeRO steps flat pieces of the parameters, and {type(optimizer).__name__} needs whole ones: use DDP"
-            )
+        super().require_usable(optimizer)
         if not all(group["params"] for group in optimizer.param_groups):
             raise InputError("under ZeRO, each of the optimiser's groups needs a parameter that is not frozen")
-        self._elementwise = keys
+        self._elementwise = elementwise_state(optimizer) or set()
 
     def forget_gathered(self) -> None:
         if self.stage == 3:
