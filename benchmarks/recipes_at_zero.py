@@ -129,58 +129,39 @@ def padded_step(config, emobank, is_dynamic):
     return turns.means()[0]
 
 
-def main(emobank: Path, steps: int = 42, threads: int = 1):
+def main(emobank: Path, only: tuple[str, ...] = (*LOOPS, "padding"), steps: int = 42, threads: int = 1):
     """Print the three tables.
 
     Args:
         emobank: The folder that recipes/text.py reads.
+        only: Some of the recipes, and the comparison of padding.
         steps: For each timing.
         threads: For PyTorch.
     """
     torch.set_num_threads(threads)
+    recipes = [name for name in LOOPS if name in only]
+
+    def weights(name):
+        gap, move = weights_apart(name, settings(name, folder, rho=0, steps=20), emobank, {})
+        return [name, f"{gap:.1e}", f"{move:.1e}"]
+
+    def step(name, precision):
+        config = settings(name, folder, rho=0, steps=steps * (5 if name == "dense" else 1), precision=precision)
+        return [name, precision, *against_plain_loop(name, config, emobank)]
+
+    def padding(rho):
+        changes = {"rho": rho, "steps": steps // 3 if rho else steps, "precision": "bf16"}
+        dynamic = padded_step(settings("text", folder, **changes), emobank, is_dynamic=True)
+        fixed = padded_step(settings("text", folder, **changes), emobank, is_dynamic=False)
+        return [str(rho), dynamic, fixed, f"{fixed / dynamic:.2f}x"]
+
     with tempfile.TemporaryDirectory() as folder:
-        rows = (
-            [
-                name,
-                *(
-                    f"{value:.1e}"
-                    for value in weights_apart(name, settings(name, folder, rho=0, steps=20), emobank, {})
-                ),
-            ]
-            for name in LOOPS
-        )
-        table("Weights after 20 steps, dropout off", ["recipe", "largest gap", "largest move"], rows)
-        rows = (
-            [
-                name,
-                precision,
-                *against_plain_loop(
-                    name,
-                    settings(name, folder, rho=0, steps=steps * (5 if name == "dense" else 1), precision=precision),
-                    emobank,
-                ),
-            ]
-            for name in LOOPS
-            for precision in ("no", "bf16")
-        )
-        table(
-            "A step at ρ = 0",
-            ["recipe", "precision", "trainer, ms", "plain loop, ms", "ratio", "start, save and export, s"],
-            rows,
-        )
-
-        def padding(rho):
-            dynamic, fixed = (
-                padded_step(
-                    settings("text", folder, rho=rho, steps=steps if rho == 0 else steps // 3, precision="bf16"),
-                    emobank,
-                    own,
-                )
-                for own in (True, False)
-            )
-            return [str(rho), dynamic, fixed, f"{fixed / dynamic:.2f}x"]
-
-        table("Padding, under bf16", ["ρ", "dynamic, ms", "to the longest row, ms", "speed-up"], map(padding, (0, 0.1)))
+        table("Weights after 20 steps, dropout off", ["recipe", "largest gap", "largest move"], map(weights, recipes))
+        header = ["recipe", "precision", "trainer, ms", "plain loop, ms", "ratio", "start, save and export, s"]
+        table("A step at ρ = 0", header, itertools.starmap(step, itertools.product(recipes, ("no", "bf16"))))
+        if "padding" in only:
+            header = ["ρ", "dynamic, ms", "to the longest row, ms", "speed-up"]
+            table("Padding, under bf16", header, map(padding, (0, 0.1)))
 
 
 if __name__ == "__main__":

@@ -163,7 +163,7 @@ def test_a_streams_own_state_spares_reading_it_again(tmp_path):
 
 def test_a_stream_that_can_be_read_once_loses_no_row(tmp_path):
     class Once(IterableDataset):
-        rows = iter(numbered(range(200)))
+        rows = iter(numbered(range(120)))
 
         def __iter__(self):
             yield from self.rows

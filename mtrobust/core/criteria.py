@@ -92,7 +92,7 @@ class Criterion(ABC):
                 if not isinstance(target, Tensor) or target.shape[:1] != (n_rows,):
                     found = f"shape {tuple(target.shape)}" if isinstance(target, Tensor) else type(target).__name__
                     raise InputError(f"each target must be a tensor with {n_rows} rows, as x has, found {found}")
-                known = ~objective.missing(target).reshape(n_rows, -1).all(1)
+                known = objective.count(target) > 0
                 target = target.masked_fill(~known.view(-1, *[1] * (target.dim() - 1)), int(target.is_floating_point()))
             targets.append(target)
             labelled.append(known)
@@ -132,8 +132,9 @@ class JointCriterion(Criterion):
         self.kinds, self.objectives = ["custom"] * n_tasks, [Objective()] * n_tasks
 
     def all_losses(self, output: Any, y: Any, n_rows: int) -> Tensor:
-        outputs = map_tensors(widen, output)
-        losses = (on_device(self.function, output.device) if isinstance(output, Tensor) else self.function)(outputs, y)
+        outputs = tensors_in(output)
+        function = on_device(self.function, outputs[0].device) if outputs else self.function
+        losses = function(map_tensors(widen, output), y)
         return _checked(losses, (n_rows, self.n_tasks), "the criterion must return one loss for each row and task")
 
     def _join_targets(self, targets: list[Any], given: Any) -> Any:

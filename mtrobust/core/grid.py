@@ -41,6 +41,9 @@ class Grid:
     sample_group: dist.ProcessGroup | None = None
     ranks: Ranks = ALONE
 
+    def __deepcopy__(self, _: object) -> "Grid":
+        return self  # with its process groups, so that a module that holds a loss can be copied
+
     @property
     def size(self) -> int:
         return self.data * self.sample

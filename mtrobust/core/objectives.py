@@ -46,7 +46,7 @@ class Objective:
 
     def count(self, target: Tensor) -> Tensor:
         """The known labels in each row."""
-        return _row_sum(~self.missing(target))
+        return _row_count(~self.missing(target))
 
     def _weights_beside(self, tensor: Tensor) -> Tensor:
         """Copied to each device once, as a copy would make the host wait."""
@@ -116,11 +116,10 @@ class Classification(_Labelled):
     def checked(self, target: Tensor, dtype: torch.dtype) -> Tensor:
         if self.predicts_next and target.dim() != 2:
             raise InputError(f"task {self.name!r} takes token ids [rows, tokens], found shape {tuple(target.shape)}")
-        missing = self.missing(target)
-        classes = target.masked_fill(missing, 0).long()
-        is_wrong = ((classes != target) & ~missing) | (classes >= self.n_classes) | (classes < 0)
-        self._refuse(target, is_wrong, f"0 to {self.n_classes - 1}")
-        return target.nan_to_num(MISSING_CLASS).long()
+        classes = target.nan_to_num(MISSING_CLASS).long()
+        is_wrong = classes.clamp(0, self.n_classes - 1) != target
+        self._refuse(target, is_wrong & ~self.missing(target), f"0 to {self.n_classes - 1}")
+        return classes
 
     def loss(self, logits: Tensor, target: Tensor) -> Tensor:
         logits, labels = self._paired(logits, target)
@@ -213,5 +212,9 @@ def _row_sum(values: Tensor) -> Tensor:
     return values.reshape(len(values), -1).sum(1)
 
 
+def _row_count(mask: Tensor) -> Tensor:
+    return mask.reshape(len(mask), -1).sum(1, dtype=torch.int32)
+
+
 def _row_mean(values: Tensor, known: Tensor) -> Tensor:
-    return values if values.dim() == 1 else _row_sum(values) / _row_sum(known).clamp(min=1)
+    return values if values.dim() == 1 else _row_sum(values) / _row_count(known).clamp(min=1)

@@ -52,15 +52,14 @@ class Cursor:
 
     def next_row(self) -> Any:
         """Of the next epoch, if need be."""
-        if (row := self._read()) is _END and self.n_read:
+        if (row := self._read()) is _END:
             self._start(self.epoch + 1)
             row = self._read()
-        if row is _END and self.epoch:  # a stream with a state may stay at its end until it is given another
+        if row is _END:  # a stream with a state may stay at its end until it is given another
             self.go_to(self.epoch)
             row = self._read()
         if row is _END:
-            cause = "has run out, and cannot be read a second time" if self.epoch else "has no rows"
-            raise InputError(f"{self.title} {cause}")
+            raise InputError(f"{self.title} has run out, and cannot be read a second time")
         return row
 
     def _start(self, epoch: int) -> None:

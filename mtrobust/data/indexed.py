@@ -22,6 +22,7 @@ from mtrobust.data.workers import prefetched
 
 __all__ = ["BatchedSource", "EncodedSource", "IndexedSource", "TensorSource", "is_hugging_face"]
 
+_WATCHED_ROWS = 32  # for which generators they draw from
 _BUCKETS = 64
 _BLOCK_VALUES = 2**20
 
@@ -58,7 +59,7 @@ class IndexedSource(Source):
     def fingerprint(self, may_reread: bool) -> dict[str, Any]:
         seed_generators(0)
         with noting_generators(self._generators):
-            self.items(self.spaced_rows(self.sketched_rows).tolist())
+            self.items(self.spaced_rows(_WATCHED_ROWS).tolist())
         first, again = self._sketches(), self._sketches()
         self._unsteady = {part for part in first if not are_near(first[part], again.get(part, UNKNOWN))}
         return {"rows": self.n_rows, **first, **dict.fromkeys(self._unsteady, UNKNOWN), **self._column_sketches()}
@@ -120,12 +121,14 @@ class IndexedSource(Source):
         """Of evenly spaced rows."""
         rows = self.spaced_rows(self.sketched_rows)
         sketches: dict[str, Sketch] = defaultdict(partial(Sketch, min(_BUCKETS, len(rows))))
-        row_size = sum(tensor[0].numel() for tensor in tensors_in(self.sample()))
-        for block in slices(len(rows), 32 if self.reads_pooled else _BLOCK_VALUES // row_size):
+        for block in slices(len(rows), self._rows_at_once()):
             for part, nested in self._parts(*self.fetch(rows[block], batch_seed=block.start)).items():
                 for tensor in tensors_in(nested):
                     sketches[part].add(tensor, block.start)
         return {part: sketch.to_json() for part, sketch in sketches.items()}
+
+    def _rows_at_once(self) -> int:
+        return SAMPLE_ROWS
 
     def _column_sketches(self) -> dict[str, Any]:
         """Of all rows, in the columns that are cheap to read."""
@@ -154,6 +157,9 @@ class BatchedSource(IndexedSource):
 
     def fingerprint(self, may_reread: bool) -> dict[str, Any]:
         return {"rows": self.n_rows, **self._sketches(), **self._column_sketches()}
+
+    def _rows_at_once(self) -> int:
+        return _BLOCK_VALUES // sum(tensor[0].numel() for tensor in tensors_in(self.sample()))
 
 
 class TensorSource(BatchedSource):

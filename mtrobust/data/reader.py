@@ -51,7 +51,7 @@ class Layout:
         named = [name for name in others if name in self.arguments]
         if (self.takes_any_keyword and named) or (is_collated and not named):
             named = others
-        return named or ["x"]
+        return sorted(named) or ["x"]  # ranks that pool rows need one order
 
     def joined(self, entries: dict[str, Any]) -> Any:
         """One tensor, or a dict of the model's keyword arguments."""
@@ -64,7 +64,9 @@ class Layout:
 
     def takes_ids(self, names: Sequence[str]) -> bool:
         """Whether whole numbers in these inputs stay whole, as token ids must, and are not features."""
-        return self.perturb is not None or (list(names) != ["x"] and all(name in self.arguments for name in names))
+        if self.inputs is None:
+            return self.perturb is not None or list(names) != ["x"]
+        return self.perturb is not None or (len(names) > 1 and all(name in self.arguments for name in names))
 
 
 @dataclass

@@ -13,6 +13,7 @@ from mtrobust.data.cursor import Cursor
 from mtrobust.data.reader import Reader
 from mtrobust.data.seeding import seed_generators
 from mtrobust.data.source import SAMPLE_ROWS, Loaded, Loading, Source
+from mtrobust.errors import InputError
 
 __all__ = ["StreamSource"]
 
@@ -36,6 +37,8 @@ class StreamSource(Source):
         self._cursor = Cursor(dataset, reader.title, lambda epoch: self._seed(seed, epoch, 1), _SKETCHED_ROWS)
         # These rows are kept for training, as some streams can be read only once.
         self._first_rows = self._look_ahead()
+        if not self._first_rows:
+            raise InputError(f"{reader.title} has no rows")
         self._mark, self._n_dealt = _Mark(0, 0, None, UNKNOWN), 0  # since the mark
 
     def fingerprint(self, may_reread: bool) -> dict[str, Any]:
@@ -113,7 +116,7 @@ class StreamSource(Source):
         return [self._ahead.popleft() if self._ahead else self._cursor.next_row() for _ in range(count)]
 
     def _look_ahead(self) -> list[Any]:
-        rows = [self._cursor.next_row() for _ in range(_SKETCHED_ROWS)]
+        rows = list(itertools.islice(self._cursor.rest_of_epoch(), _SKETCHED_ROWS))
         self._ahead = deque(rows)  # read, and not yet dealt
         return rows
 

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from mtrobust.errors import InputError
@@ -55,8 +54,7 @@ def start_from(
         stored = states.get(name, {})
         is_same = stored.get("kind") == state["kind"]
         if state["log_var"] is not None and is_same and stored["log_var"] is not None:
-            with torch.no_grad():
-                weighting.get_parameter("log_var")[task] = stored["log_var"]
+            weighting.state_dict()["log_var"][task] = stored["log_var"]
         elif state["log_var"] is not None:
             new_variances.append(name)
         if is_same and stored["threat"] == state["threat"] and stored["lambda"] > 0:
