@@ -1,5 +1,7 @@
 """Callbacks, and the state that parts put in a checkpoint."""
 
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,7 @@ from records import metric_rows, wandb_run
 from test_optimisation import DATA, fit, network
 
 import mtrobust
-from mtrobust import Callback
+from mtrobust import Callback, Task
 from mtrobust.packing import pack, unpack
 
 
@@ -70,6 +72,31 @@ def test_any_hook_can_finish_the_run(tmp_path, stop_at):
     assert [row["step"] for row in metric_rows(tmp_path) if "val_loss" in row][-1:] == ([step] if step else [])
     assert fit(tmp_path, **settings).step == step, "it has finished"
     assert fit(tmp_path, steps=9, **settings).step == 9
+
+
+@pytest.mark.parametrize("what", ["the model", "the loss", "a random loss", "the last weights"])
+def test_what_a_run_itself_alters_does_not_block_its_resume(tmp_path, what):
+    class Anneals(Callback):
+        scale = 1.0
+
+        def on_step(self, trainer):
+            if what == "the model":
+                trainer.model[1].eps = 0.3 * trainer.step
+            if what == "the loss":
+                self.scale = 1 + trainer.step
+
+        def on_end(self, trainer, result):
+            if what == "the last weights" and result.finished:
+                trainer.model.load_state_dict(network().state_dict())
+
+        def loss(self, output, y):
+            return (output[:, 0] - y).square() * (random.Random().random() if what == "a random loss" else self.scale)
+
+    for stop_after in (3, 5, None, None):
+        callback = Anneals()
+        tasks = [Task("a", callback.loss), Task.regression("b")]
+        trainer = fit(tmp_path, tasks=tasks, options={"callbacks": [callback]}, rho=0, stop_after=stop_after)
+        assert trainer.step == (stop_after or 8)
 
 
 def test_a_state_that_could_hold_code_is_refused_at_once(tmp_path):

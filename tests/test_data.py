@@ -80,6 +80,14 @@ def test_a_set_that_lacks_a_task_equals_one_whose_labels_for_it_are_missing(tmp_
         torch.testing.assert_close(states[-1], states[0])
 
 
+def test_a_run_leaves_the_global_generators_as_it_found_them(tmp_path):
+    trainer = Trainer(nn.Linear(1, 2), TASKS, quiet_config(tmp_path))
+    before = random.getstate(), torch.get_rng_state().tolist()
+    trainer.fit(SETS)
+    trainer.evaluate(SETS)
+    assert (random.getstate(), torch.get_rng_state().tolist()) == before
+
+
 def test_a_task_that_needs_no_target_learns_from_every_set(tmp_path):
     tasks = [*TASKS, Task("small outputs", lambda output, _: output[:, 0].square())]
     metrics = Trainer(nn.Linear(1, 3), tasks, quiet_config(tmp_path)).fit(SETS, SETS).metrics
@@ -90,7 +98,9 @@ def test_hugging_faces_data_set_collator_and_model_work_as_they_are(tmp_path):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "very"]
     tokenizer = transformers.BertTokenizer({word: number for number, word in enumerate(words)})
     texts = {"text": ["good", "very bad", "very very good", "bad"] * 5, "label": [1, 0, 1, 0] * 5}
-    data = datasets.Dataset.from_dict(texts).map(lambda row: tokenizer(row["text"]))
+    data = datasets.Dataset.from_dict(texts).map(
+        lambda row: tokenizer(row["text"]) | {"unused": [0] * len(row["text"])}
+    )
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
     model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=8, **sizes)).eval()
     collate, config = transformers.DataCollatorWithPadding(tokenizer), quiet_config(tmp_path, steps=40, rho=0.01)
@@ -98,7 +108,7 @@ def test_hugging_faces_data_set_collator_and_model_work_as_they_are(tmp_path):
     metrics = trainer.fit(data, data).metrics
     assert model.bert.embeddings.dropout.training
     assert metrics["val_loss"] == pytest.approx(
-        model.eval()(**collate(data.remove_columns("text").to_list())).loss.item()
+        model.eval()(**collate(data.remove_columns(["text", "unused"]).to_list())).loss.item()
     )
 
 

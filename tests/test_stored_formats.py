@@ -61,3 +61,22 @@ def test_a_newer_format_is_refused_by_its_number(tmp_path):
     storage.save_tensors(tmp_path / "model.safetensors", {}, {"format_version": storage.FORMAT_VERSION + 1})
     with pytest.raises(ValueError, match=f"format version {storage.FORMAT_VERSION + 1}.*upgrade"):
         mtrobust.load(tmp_path)
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_stored_run_can_be_extended_or_started_from(tmp_path, capsys, version):
+    shutil.copytree(FORMATS / version / "stopped", tmp_path / "run")
+    cli("train", "--data", TABLE, *ARGUMENTS, "--output", tmp_path / "new", "--init-from", tmp_path / "run")
+    assert "anew" not in capsys.readouterr().err
+    assert metric_rows(tmp_path / "new")[0]["loss/yield"] < metric_rows(tmp_path / "run")[0]["loss/yield"]
+    cli("train", "--data", TABLE, *ARGUMENTS, "--output", tmp_path / "run", "--steps", 30)
+    assert [row["step"] for row in metric_rows(tmp_path / "run")] == [10, 20, 30]
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_stored_run_is_still_refused_with_other_data(tmp_path, version):
+    shutil.copytree(FORMATS / version / "stopped", tmp_path / "run")
+    header, first, second, *rest = TABLE.read_text().splitlines(keepends=True)
+    (tmp_path / "swapped.csv").write_text("".join([header, second, first, *rest]))
+    with pytest.raises(SystemExit, match=r"holds another run.*training data"):
+        cli("train", "--data", tmp_path / "swapped.csv", *ARGUMENTS, "--output", tmp_path / "run")

@@ -2,12 +2,12 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.data import default_collate
 
 from mtrobust.core.batch import map_tensors, tensors_in
@@ -26,7 +26,7 @@ LABEL_NAMES = ("labels", "label")  # as Hugging Face calls the target
 class Layout:
     """What the model and the tasks take from any data set."""
 
-    model: nn.Module
+    forward: InitVar[Callable[..., Any]]  # the model's
     criterion: TaskCriterion
     dtype: torch.dtype
     inputs: Sequence[str] | None = None  # None is "x", or else the entries that the model takes
@@ -35,9 +35,9 @@ class Layout:
         default_factory=set
     )  # the tasks of the user's own that no training set has an entry for
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, forward: Callable[..., Any]) -> None:
         self.inputs = [self.inputs] if isinstance(self.inputs, str) else self.inputs
-        parameters = inspect.signature(self.model.forward).parameters.values()
+        parameters = inspect.signature(forward).parameters.values()
         self.arguments = [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
         self.takes_any_keyword = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
 
@@ -86,9 +86,8 @@ class Reader:
     def read_rows(self, rows: list[Any]) -> tuple[Any, Any]:
         if self.collate is None:
             return self.read(self._stacked(rows))
-        if type(self.collate).__module__.startswith("transformers.") and isinstance(rows[0], Mapping):
-            # These collators try to make a tensor of every entry.
-            kept = _numeric_names(rows[0])
+        if getattr(self.collate, "__module__", "").startswith("transformers.") and isinstance(rows[0], Mapping):
+            kept = self._names_for_hugging_face(rows[0])
             rows = [{name: row[name] for name in kept} for row in rows]
         x, y = self.read(self.collate(rows))
         if any(tensor.shape[:1] != (len(rows),) for tensor in tensors_in(x)):
@@ -137,6 +136,16 @@ class Reader:
             raise InputError(f"{self.title} has no column {absent[0]!r}, found {list(names)}; {hint}")
         if self.name is None:
             self._require_targets(names)
+
+    def _names_for_hugging_face(self, row: Mapping[str, Any]) -> list[str]:
+        """Its collators try to make a tensor of every entry, so its own Trainer also drops those that go unused."""
+        layout, names = self.layout, _numeric_names(row)
+        taken = layout.inputs or layout.arguments
+        if not set(taken) & set(names):
+            return names
+        tokens = getattr(getattr(self.collate, "tokenizer", None), "model_input_names", ())
+        used = {*taken, *tokens, *layout.criterion.names, *LABEL_NAMES, "special_tokens_mask"}
+        return [name for name in names if name in used]
 
     def _require_targets(self, names: Sequence[str]) -> None:
         columns = self.target_columns(names)

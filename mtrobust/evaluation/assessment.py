@@ -17,6 +17,7 @@ from mtrobust.core.tasks import Task
 from mtrobust.data.encoded import EncodedDataset
 from mtrobust.data.opening import UNNAMED, Collates, Sources, open_sources
 from mtrobust.data.reader import Layout
+from mtrobust.data.seeding import keeping_generators
 from mtrobust.data.source import Loaded, Loading
 from mtrobust.errors import InputError, require_count, require_number
 from mtrobust.evaluation.metrics import Measured, Metrics, Tally
@@ -34,6 +35,7 @@ def mean_error(metrics: Metrics) -> float:
     return float(np.mean([values["error"] for values in metrics.values()]))
 
 
+@keeping_generators()
 def assess(
     model: nn.Module,
     tasks: Sequence[Task],
@@ -63,7 +65,7 @@ def assess(
     weight = next(model.parameters())
     site = Site(perturb, dataset.fixed if fixed is None and isinstance(dataset, EncodedDataset) else fixed, bounds)
     criterion = TaskCriterion(tasks)
-    sources = open_sources(dataset, Layout(model, criterion, weight.dtype, inputs, perturb), collate)
+    sources = open_sources(dataset, Layout(model.forward, criterion, weight.dtype, inputs, perturb), collate)
     if groups and UNNAMED not in sources:
         raise InputError("give either groups, or data sets by name")
     assessor = Assessor(model, criterion, sources, Loading(batch_size, Grid(), weight.device))

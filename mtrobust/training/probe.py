@@ -4,13 +4,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from mtrobust.core.batch import Batch, map_tensors, slices, tensors_in
-from mtrobust.core.criteria import TaskCriterion
+from mtrobust.core.criteria import ABSENT, TaskCriterion
 from mtrobust.core.grid import Grid
 from mtrobust.core.modes import Model, call_model, eagerly, evaluating
 from mtrobust.core.sketch import Sketch, are_near, near, pattern, spaced
+from mtrobust.core.tasks import Task
 from mtrobust.robust.loss import RobustLoss
 from mtrobust.robust.noise import Noise
 from mtrobust.robust.proposals.sampled import SampledProposal
@@ -25,7 +26,11 @@ _LOSS_ROUNDING, _SHAKE, _MARGIN = 1e-3, 0.01, 10
 
 
 class Probe:
-    """It stores sketches of the rows and of what came out, and never the rows."""
+    """It stores sketches of the rows and of what came out, and never the rows.
+
+    A model or loss that is random, or that a callback anneals, would look changed in the next job. So what has changed
+    since this job's first probe, other than by its weights, is not compared.
+    """
 
     def __init__(
         self, engine: Engine, robust: RobustLoss, criterion: TaskCriterion, samples: Mapping[str, Batch]
@@ -36,14 +41,20 @@ class Probe:
         self._moves = {
             name: _moves(engine.model, robust, batch) for name, batch in samples.items() if not robust.is_plain
         }
+        # An engine adds attributes of its own.
+        self._own_names = {module: {*vars(module), *dir(type(module))} for module in engine.model.modules()}
+        self._first_attributes: list[Any] | None = None
+        self._first_losses: dict[tuple[str, str], tuple[Tensor, Tensor]] = {}  # with their outputs, by set and task
 
     def take(self) -> dict[str, Any]:
-        """As JSON. All ranks must call this."""
+        """As JSON. All ranks must call this, first before the job's first step."""
         device = self.engine.launch.device
         hardware = f"{torch.backends.cpu.get_cpu_capability()}, {torch.__version__}" if device.type == "cpu" else None
         with self.engine.scorer() as scorer, torch.no_grad(), evaluating(scorer), eagerly():
-            sets = {name: self._reading(scorer, batch.to(device)) for name, batch in self.samples.items()}
-        return {"hardware": hardware, "sets": {name: sets[name] | {"moves": self._moves.get(name)} for name in sets}}
+            sets = {name: self._reading(scorer, name, batch.to(device)) for name, batch in self.samples.items()}
+        attributes = [_attributes(module, names) for module, names in self._own_names.items()]
+        self._first_attributes = self._first_attributes or attributes
+        return {"hardware": hardware, "is_altered": attributes != self._first_attributes, "sets": sets}
 
     def changes(self, old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
         allowed = _SAME_CPU if new["hardware"] and new["hardware"] == old["hardware"] else _OTHER_HARDWARE
@@ -53,28 +64,44 @@ class Probe:
                 continue
             if now["moves"] and not are_near(before["moves"], now["moves"]):
                 yield "the cost, the sampler or what is fixed changed"
-            if before["is_random"] or now["is_random"]:
+            if before["is_random"] or now["is_random"] or old["is_altered"]:
                 continue
             for task in self.criterion.names:
                 yield from _task_changes(task, before["tasks"][task], now["tasks"][task], allowed)
 
-    def _reading(self, model: Model, batch: Batch) -> dict[str, Any]:
-        parts = [self._of_rows(model, batch[rows]) for rows in slices(len(batch), 2)]
-        again = self._of_rows(model, batch[:2])
+    def _reading(self, model: Model, name: str, batch: Batch) -> dict[str, Any]:
+        def outputs_of(rows: slice) -> list[Tensor]:
+            return self.criterion.split_output(call_model(model, batch[rows].x))
+
+        first, *others = slices(len(batch), 2)
+        outputs = outputs_of(first)
+        again = self._sketches(outputs_of(first), batch[first])
+        parts = [
+            self._sketches(outputs, batch[first]),
+            *(self._sketches(outputs_of(own), batch[own]) for own in others),
+        ]
+        tasks: dict[str, Any] = {}
+        for task, output, target in zip(
+            self.criterion.tasks, outputs, self.criterion.targets(batch[first].y), strict=True
+        ):
+            tasks[task.name] = {key: [v for part in parts for v in part[task.name][key]] for key in again[task.name]}
+            tasks[task.name]["has_steady_loss"] = self._is_steady(name, task, output, target)
         rows = Sketch(1)
         for tensor in tensors_in((batch.x, batch.y)):
             rows.add(tensor, 0)
-        return {
-            "rows": rows.to_json(),
-            "is_random": any(_distance(again[t]["outputs"], parts[0][t]["outputs"]) > _SAME_CPU / 10 for t in again),
-            "tasks": {
-                task: {key: [value for part in parts for value in part[task][key]] for key in again[task]}
-                for task in again
-            },
-        }
+        is_random = any(_distance(again[t]["outputs"], parts[0][t]["outputs"]) > _SAME_CPU / 10 for t in again)
+        return {"rows": rows.to_json(), "moves": self._moves.get(name), "is_random": is_random, "tasks": tasks}
 
-    def _of_rows(self, model: Model, batch: Batch) -> dict[str, dict[str, list[float]]]:
-        outputs = self.criterion.split_output(call_model(model, batch.x))
+    def _is_steady(self, set_name: str, task: Task, output: Tensor, target: Any) -> bool:
+        """Whether the loss still makes of the job's first outputs what it did then."""
+        if task.kind != "custom" or target is ABSENT or not self.engine.launch.is_main:
+            return True
+        if (set_name, task.name) not in self._first_losses:
+            self._first_losses[set_name, task.name] = output.cpu(), spaced(task.loss(output, target))
+        first_output, first_losses = self._first_losses[set_name, task.name]
+        return torch.allclose(spaced(task.loss(first_output.to(output.device), target)), first_losses)
+
+    def _sketches(self, outputs: list[Tensor], batch: Batch) -> dict[str, dict[str, list[float]]]:
         # Shrinking keeps an output within any range that its loss needs.
         shaken = [output * (1 - _SHAKE * pattern(output.shape[-1:]).to(output)) for output in outputs]
         losses, shaken_losses = (self.criterion.losses(own, batch, batch.y) for own in (outputs, shaken))
@@ -88,10 +115,23 @@ class Probe:
         }
 
 
+def _attributes(module: nn.Module, names: set[str]) -> dict[str, Any]:
+    """Those that a checkpoint does not hold, and that may change what the module computes."""
+    unsaved = {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
+    values = {name: value for name, value in vars(module).items() if name in names and name != "training"} | unsaved
+    return {
+        name: spaced(value, 16).tolist() if isinstance(value, Tensor) else repr(value)
+        for name, value in values.items()
+        if isinstance(value, bool | int | float | str | Tensor)
+    } | {"hooks": len(module._forward_hooks) + len(module._forward_pre_hooks)}
+
+
 def _task_changes(task: str, before: Mapping[str, Any], now: Mapping[str, Any], allowed: float) -> Iterator[str]:
     drift = _distance(before["outputs"], now["outputs"])
     if drift > allowed:
         yield f"with the stored weights, the model's output for task {task!r} changed"
+        return
+    if not (before["has_steady_loss"] and now["has_steady_loss"]):
         return
     # The loss may move as far as the rounding of the outputs explains.
     old, new, sway = (torch.tensor(values) for values in (before["losses"], now["losses"], before["sway"]))

@@ -17,6 +17,7 @@ from mtrobust.core.modes import has_batch_norm, start_training
 from mtrobust.core.tasks import Task
 from mtrobust.data.opening import UNNAMED, Collates, open_sources
 from mtrobust.data.reader import Layout
+from mtrobust.data.seeding import keeping_generators
 from mtrobust.data.source import Loading
 from mtrobust.errors import InputError, TrainingError
 from mtrobust.evaluation.metrics import Metrics
@@ -96,7 +97,7 @@ class Trainer:
         self.grid = make_grid(self.launch, sample)
         self.engine = make_engine(model, self.launch, config)
         self.model = self.engine.model
-        self._layout = Layout(self.model, self.criterion, dtype, inputs, self.robust.site.name)
+        self._layout = Layout(self.model.forward, self.criterion, dtype, inputs, self.robust.site.name)
         self._journal, self._run = Journal(config, self.launch), Run(config, self.launch)
         self._started = False
         if backbones := start_training(self.model):
@@ -111,6 +112,7 @@ class Trainer:
     def optimizer(self) -> Optimizer:
         return self.parts.optimizer
 
+    @keeping_generators()
     def fit(self, train: Any, validation: Any = None) -> Result:
         """Train, or resume the run in the output folder. On a stop signal it saves and raises SystemExit.
 
@@ -128,7 +130,7 @@ class Trainer:
                 request = self._train(stop)
                 self._conclude()
             if self._is_done():
-                self._run.finish(self.parts.position.row, self.parts.probe.take())
+                self._run.finish(self.parts.position.row, self._last_probe)
                 return self._show(f"the model is in {self.config.output / MODEL_FILE}")
             self._journal.warn(f"saved and stopped at step {self.step}; the same command goes on from there")
             if request == BY_FILE:
@@ -137,6 +139,7 @@ class Trainer:
                 raise SystemExit(0 if request == BY_FILE else 128 + request)
             return self._result()
 
+    @keeping_generators()
     def evaluate(self, dataset: Any, title: str | None = None) -> Metrics:
         """Each task's metrics on a data set, or on a dict of them together; with a `title`, printed too.
 
@@ -229,6 +232,7 @@ class Trainer:
         if is_done := self._is_done():
             self.parts.average.adopt()
             self._export(".")
+            self._last_probe = self.parts.probe.take()  # before a callback can load other weights
             if name in position.row and self._data.validation and position.best.value is None:
                 raise TrainingError(f"{name} was never finite, so there is no best/. The last model has been exported")
         self._call("on_end", self._result())
@@ -289,9 +293,9 @@ class Trainer:
         parts, state = self.parts, self._run.stored_state()
         self._started = True
         parts.start_engine(state, self._make_scheduler)
-        changes = changed_weights(state, self.weighting)
+        changes, probe = changed_weights(state, self.weighting), parts.probe.take()
         if state.get("probe"):
-            changes += parts.probe.changes(state["probe"], parts.probe.take())
+            changes += parts.probe.changes(state["probe"], probe)
         self.launch.on_main(lambda: self._run.folder.refuse(changes))
         parts.load_state_dict(state)
         if state and not self._run.has_finished:
