@@ -139,7 +139,7 @@ def images(config, optimizer="sgd", normed=False, stop_at=None):
         config,
         optimizer=OPTIMIZERS[optimizer],
         scheduler=lambda optimizer, steps: PolynomialLR(optimizer, steps),
-        callbacks=[StopsOnLastRank(stop_at)],
+        callbacks=[StopsOnLastRank(stop_at)] if stop_at else [Callback()] * join_launch().is_main,
     )
     return trainer, Noisy(rows), rows[:11]
 

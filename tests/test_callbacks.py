@@ -65,9 +65,10 @@ def test_each_hook_runs_in_order_logs_and_keeps_its_state(tmp_path):
 
 
 @pytest.mark.parametrize("stop_at", ["start 0", "step 3", "validation 4", "checkpoint 5"])
-def test_any_hook_can_finish_the_run(tmp_path, stop_at):
+@pytest.mark.parametrize("log_every", [1, 10])
+def test_any_hook_can_finish_the_run(tmp_path, stop_at, log_every):
     step, settings = int(stop_at[-1]), {"validation": DATA, "eval_every": 4, "checkpoint_every": 5}
-    assert fit(tmp_path, options={"callbacks": [Diary(stop_at)]}, **settings).step == step
+    assert fit(tmp_path, options={"callbacks": [Diary(stop_at)]}, log_every=log_every, **settings).step == step
     assert mtrobust.load(tmp_path, network()).mtrobust_record["step"] == step
     assert [row["step"] for row in metric_rows(tmp_path) if "val_loss" in row][-1:] == ([step] if step else [])
     assert fit(tmp_path, **settings).step == step, "it has finished"

@@ -66,13 +66,14 @@ class Tracker:
         with self._guarding_wandb():
             self._send(row, commit=not is_last)
 
-    def add_to_last_row(self, values: Row, step: int) -> None:
-        rows = [row | _as_json(values) if row["step"] == step else row for row in read_rows(self.folder)]
+    def amend(self, row: Row) -> None:
+        """Put `row` in the place of the one of its step."""
+        rows = [_as_json(row) if old["step"] == row["step"] else old for old in read_rows(self.folder)]
         with replacing(self.path) as scratch:
             scratch.write_text("".join(map(_line, rows)), encoding="utf-8")
         with self._guarding_wandb():
             if self._run is not None:
-                self._run.log({"step": step, **_as_json(values)}, commit=False)
+                self._run.log(_as_json(row), commit=False)
 
     def log_assessment(self, result: Mapping[str, Any]) -> None:
         """Keep it for the report, and give W&B the report's stress curves and table."""

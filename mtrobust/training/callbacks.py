@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mtrobust.core.ranks import Ranks
 from mtrobust.errors import InputError
 from mtrobust.packing import pack
 
@@ -43,19 +44,19 @@ class Callback:
 class Callbacks:
     """Each is known by its class and its place among those of that class, so a resume may add or drop others."""
 
-    def __init__(self, callbacks: Sequence[Callback]) -> None:
+    def __init__(self, callbacks: Sequence[Callback], ranks: Ranks) -> None:
         self.by_name: dict[str, Callback] = {}
         counts: Counter[str] = Counter()
-        for callback in callbacks:
-            if not isinstance(callback, Callback):
-                raise InputError(f"each callback must be an instance of mtrobust.Callback, found {callback!r}")
-            kind = type(callback).__name__
-            counts[kind] += 1
-            self.by_name[f"{kind} {counts[kind]}"] = callback
-        pack(self.state_dict(), {}, "callbacks")  # refused now, and not at the first checkpoint
-
-    def __bool__(self) -> bool:
-        return bool(self.by_name)
+        with ranks.together():
+            for callback in callbacks:
+                if not isinstance(callback, Callback):
+                    raise InputError(f"each callback must be an instance of mtrobust.Callback, found {callback!r}")
+                kind = type(callback).__name__
+                counts[kind] += 1
+                self.by_name[f"{kind} {counts[kind]}"] = callback
+            pack(self.state_dict(), {}, "callbacks")  # refused now, and not at the first checkpoint
+        # Ranks agree after each call, so all must know of a callback that only one of them has.
+        self.exist = bool(ranks.highest([bool(self.by_name)])[0])
 
     def call(self, hook: str, *arguments: Any) -> None:
         for callback in self.by_name.values():

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mtrobust.core.batch import Batch
 from mtrobust.core.criteria import TaskCriterion
 from mtrobust.core.grid import Grid
 from mtrobust.core.modes import call_model, evaluating
@@ -16,6 +15,7 @@ from mtrobust.evaluation.metrics import Tally
 from mtrobust.robust.costs import parse_cost
 from mtrobust.robust.loss import RobustLoss
 from mtrobust.training.config import TrainConfig
+from mtrobust.training.run_data import RunData
 
 __all__ = ["configured_loss", "full_precision_dtype", "try_out"]
 
@@ -59,19 +59,21 @@ def full_precision_dtype(model: nn.Module) -> torch.dtype:
     return torch.float64 if dtypes == {torch.float64} else torch.float32
 
 
-def try_out(model: nn.Module, robust: RobustLoss, criterion: TaskCriterion, sample: Batch) -> bool:
-    """Put a few rows through the model, losses and metrics, so that a mismatch shows before anything is written.
+def try_out(model: nn.Module, robust: RobustLoss, criterion: TaskCriterion, data: RunData) -> bool:
+    """Put rows of each set through the model, losses and metrics, so that a mismatch shows before anything is written.
 
     Returns whether the inputs can be shifted, which plain training does not need.
     """
     device = next(model.parameters()).device
-    batch = sample[:_TRIED_ROWS].to(device)
-    with torch.no_grad(), evaluating(model):
-        Tally(criterion, device).add(call_model(model, batch.x), robust.weighted(batch, Grid()))
-        try:
-            robust.adversaries(model, batch, check=True)
-        except InputError:
-            if robust.is_plain:
-                return False
-            raise
-    return not (isinstance(robust.site.fixed, Tensor) and robust.site.fixed.all())
+    can_be_shifted = not (isinstance(robust.site.fixed, Tensor) and robust.site.fixed.all())
+    for sample in [*data.samples.values(), *(source.sample() for source in data.validation.values())]:
+        batch = sample[:_TRIED_ROWS].to(device)
+        with torch.no_grad(), evaluating(model):
+            Tally(criterion, device).add(call_model(model, batch.x), robust.weighted(batch, Grid()))
+            try:
+                robust.adversaries(model, batch, check=True)
+            except InputError:
+                if not robust.is_plain:
+                    raise
+                can_be_shifted = False
+    return can_be_shifted

@@ -126,7 +126,7 @@ class Trainer:
             if self._run.has_finished:
                 return self._show(f"the run in {self.config.output} has already finished")
             self._run.begin()
-            with self._journal.tracking(self._run.id, self.step, self.config.identity() | self._announced_layout()):
+            with self._journal.tracking(self._run.id, self.parts, self.grid, self._data.summary):
                 request = self._train(stop)
                 self._conclude()
             if self._is_done():
@@ -183,9 +183,8 @@ class Trainer:
                 if request or self._is_over() or overdue_anywhere or self._is_due(config.checkpoint_every):
                     self._save()
                     saved_at = time.monotonic()
-            if parts.position.is_stopped and parts.position.row["step"] < self.step:  # stopped between steps
-                self._report(progress)
-                self._save()
+        if parts.position.is_stopped and self.step:
+            self._report_a_late_stop(progress)
         return request
 
     def _report(self, progress: Progress) -> None:
@@ -195,23 +194,34 @@ class Trainer:
         validating = self._data.validation and (is_last or self._is_due(eval_every))
         if not (validating or is_last or self._is_due(config.log_every)):
             return
-        row = {"step": self.step, **self.parts.take_row(), **progress.take_row(self.step)}
-        if skipped := row["skipped_steps"] - position.row.get("skipped_steps", 0):
+        skipped_before = position.row.get("skipped_steps", 0)
+        position.row = {"step": self.step, **self.parts.take_row(), **progress.take_row(self.step)}
+        if skipped := position.row["skipped_steps"] - skipped_before:
             self._journal.warn(f"skipped {skipped} non-finite step(s) up to step {self.step}")
+        position.row |= self._take_logged()
         if validating:
-            with self.parts.average.applied():
-                row |= self._validator.row(self._data.validation, self.step)
-            self._call("on_validation", row | position.logged)
-        position.row = row | self._take_logged()
-        if validating:
-            self._select(position.row)
-        if self._journal.tracker is not None:
-            self._journal.tracker.log(position.row, is_last=self._is_done())
+            self._validate()
+        self._journal.log(position.row, is_last=self._is_done())
         self.parts.meter.require_progress(self.step, config.steps)
 
-    def _select(self, row: Mapping[str, float]) -> None:
-        """Keep the model if it is the best so far."""
-        name = self.config.best_metric
+    def _report_a_late_stop(self, progress: Progress) -> None:
+        """One from `on_start` or `on_checkpoint` comes after the step's report, which did not know that it was last."""
+        position = self.parts.position
+        if position.row["step"] < self.step:
+            self._report(progress)
+            self._save()
+        elif self._data.validation and "val_loss" not in position.row:
+            self._validate()
+            self._journal.amend(position.row)
+            self._save()
+
+    def _validate(self) -> None:
+        """Add to the step's row, and keep the model if it is the best so far."""
+        row, name = self.parts.position.row, self.config.best_metric
+        with self.parts.average.applied():
+            row |= self._validator.row(self._data.validation, self.step)
+        self._call("on_validation", dict(row))
+        row |= self._take_logged()
         if name not in row:
             raise InputError(f"the validation data has no label for {name}, and no callback logged it")
         if not math.isfinite(row[name]):
@@ -222,13 +232,12 @@ class Trainer:
             self._export("best")
 
     def _save(self) -> None:
-        if self._journal.tracker is not None:
-            self._journal.tracker.flush(to_disk=True)
+        self._journal.flush()
         self._call("on_checkpoint", self._run.save_checkpoint(self.parts.state_dict()))
 
     def _conclude(self) -> None:
         """Export and test a run that is done, and tell the callbacks in any case."""
-        position, tracker, name = self.parts.position, self._journal.tracker, self.config.best_metric
+        position, name = self.parts.position, self.config.best_metric
         if is_done := self._is_done():
             self.parts.average.adopt()
             self._export(".")
@@ -239,20 +248,16 @@ class Trainer:
         position.is_stopped &= is_done  # it is too late for that
         if logged := self._take_logged():
             position.row |= logged
-            if tracker is not None:
-                tracker.add_to_last_row(logged, position.row["step"])
+            self._journal.amend(position.row)
         if is_done and self._data.validation and self.config.stress_batches and self._can_be_shifted:
-            result = self._validator.stress_test(self._data.validation)
-            with self.launch.together():
-                if tracker is not None:
-                    tracker.log_assessment(result)
+            self._journal.log_assessment(self._validator.stress_test(self._data.validation))
 
     def _prepare(self, train: Any, validation: Any) -> dict[str, Any]:
         """Make and try the parts, writing nothing. Returns the run's identity."""
         config, launch, robust = self.config, self.launch, self.robust
         if config.patience and validation is None:
             raise InputError("patience needs validation data")
-        self._callbacks = Callbacks(self.callbacks)
+        self._callbacks = Callbacks(self.callbacks, launch)
         has_progress = self._run.has_progress()
         loading = Loading(config.batch_size, self.grid, launch.device, config.workers, 1 + has_batch_norm(self.model))
         self._validator = Validator(self.engine, robust, self.criterion, loading, config, self._journal)
@@ -262,11 +267,10 @@ class Trainer:
             self.description = {**self.description, **data.description}
             if robust.site.fixed is None:
                 robust.site.fixed = data.fixed
-            samples = [*data.samples.values(), *(source.sample() for source in data.validation.values())]
-            self._can_be_shifted = all([try_out(self.model, robust, self.criterion, sample) for sample in samples])  # noqa: C419
+            self._can_be_shifted = try_out(self.model, robust, self.criterion, data)
             sets = [name for name in data.validation if name != UNNAMED]
             self._is_maximised = is_maximised(
-                config, self.criterion.tasks, sets, self._validator.audits, bool(self._callbacks)
+                config, self.criterion.tasks, sets, self._validator.audits, self._callbacks.exist
             )
             self.parts = Parts(
                 self.engine,
@@ -283,8 +287,7 @@ class Trainer:
         identity = agreed_identity(self.parts, data, self._make_scheduler, self.description)
         if config.init_from is not None and not has_progress:
             with launch.together():
-                own = task_states(identity, self.parts.replicated.state_dict())
-                for note in start_from(config.init_from, self.model, self.weighting, robust, own):
+                for note in start_from(config.init_from, self.parts, identity):
                     self._journal.warn(note)
         return identity
 
@@ -309,14 +312,14 @@ class Trainer:
             self._run.export(subfolder, self.engine.model_state(), record)
 
     def _call(self, hook: str, *arguments: Any) -> None:
-        if self._callbacks:
+        if self._callbacks.exist:
             with self.launch.together():
                 self._callbacks.call(hook, self, *arguments)
             self.parts.position.is_stopped = bool(self.launch.highest([self.parts.position.is_stopped])[0])
 
     def _take_logged(self) -> dict[str, float]:
         logged, self.parts.position.logged = self.parts.position.logged, {}
-        return self.launch.exchange(logged)[0] if self._callbacks else logged
+        return self.launch.exchange(logged)[0] if self._callbacks.exist else logged
 
     def _is_due(self, interval: int | None) -> bool:
         return interval is not None and self.step % interval == 0
@@ -333,21 +336,7 @@ class Trainer:
     def _result(self) -> Result:
         return Result(self.step, self._is_done() or self._run.has_finished, self.parts.position.row)
 
-    def _announced_layout(self) -> dict[str, Any]:
-        engine, grid = self.engine, self.grid
-        self._journal.say(
-            f"{engine.name} on {self.launch.device.type}, grid {grid.data} × {grid.sample} (data × sample), "
-            f"{self._data.summary}, {len(self.criterion.tasks)} tasks, ρ = {self.config.rho}"
-        )
-        layout = {"engine": engine.name, "ranks": grid.size, "sample_parallel": grid.sample}
-        return layout | {
-            "precision": engine.precision,
-            "accumulation": engine.accumulation,
-            "tasks": self.criterion.names,
-        }
-
     def _show(self, message: str) -> Result:
-        radii = [threat.rho for threat in self.robust.threats]
-        self._journal.show_result(self.parts.position.row, self.criterion.names, radii)
+        self._journal.show_result(self.parts)
         self._journal.say(message)
         return self._result()

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from mtrobust.errors import InputError
 from mtrobust.records import read_run
-from mtrobust.robust.loss import RobustLoss
 from mtrobust.storage import load_tensors
 from mtrobust.training.checkpoints import read_checkpoint
 from mtrobust.training.export import MODEL_FILE
+from mtrobust.training.parts import Parts
 from mtrobust.training.run_folder import RunFolder
 
 __all__ = ["start_from", "task_states"]
@@ -36,10 +36,10 @@ def task_states(identity: Mapping[str, Any], replicated: Mapping[str, Tensor]) -
     }
 
 
-def start_from(
-    folder: Path, model: nn.Module, weighting: nn.Module, robust: RobustLoss, own: Mapping[str, Mapping[str, Any]]
-) -> list[str]:
-    """Take all that fits, where `own` is this run's `task_states`. Returns a note on each kind of thing left out."""
+def start_from(folder: Path, parts: Parts, identity: Mapping[str, Any]) -> list[str]:
+    """Give a new run's `parts` all that fits. Returns a note on each kind of thing that was left out."""
+    model, weighting, robust = parts.engine.model, parts.balancer.weighting, parts.robust
+    own = task_states(identity, parts.replicated.state_dict())
     weights, states = _read(folder)
     wanted = model.state_dict()
     fitting = {
