@@ -10,6 +10,7 @@ from records import cli, metric_rows
 
 import mtrobust
 from mtrobust import storage
+from mtrobust.training.migrations import changed_weights
 
 FORMATS = Path(__file__).parent / "formats"
 TABLE = FORMATS / "v1" / "plant.csv"
@@ -80,3 +81,9 @@ def test_a_stored_run_is_still_refused_with_other_data(tmp_path, version):
     (tmp_path / "swapped.csv").write_text("".join([header, second, first, *rest]))
     with pytest.raises(SystemExit, match=r"holds another run.*training data"):
         cli("train", "--data", tmp_path / "swapped.csv", *ARGUMENTS, "--output", tmp_path / "run")
+
+
+def test_an_old_checkpoint_does_not_overwrite_other_fixed_weights():
+    state = {"replicated": {"balancer.weighting.weights": torch.ones(2)}}
+    assert not changed_weights(state, mtrobust.FixedWeights([1, 1]))
+    assert "are now [1.0, 100.0]" in changed_weights(state, mtrobust.FixedWeights([1, 100]))[0]

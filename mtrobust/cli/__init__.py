@@ -30,11 +30,13 @@ def run_recipe(recipe: Callable[..., object]) -> None:
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     with exiting_on_error():
-        if arguments and arguments[0] in commands.COMMANDS:
-            arguments[1:] = with_config_file(getattr(commands, arguments[0]), arguments[1:])
+        by_name = {name: getattr(commands, name) for name in commands.COMMANDS}
+        if arguments and (name := arguments[0]) in by_name:
+            arguments[1:] = with_config_file(by_name[name], arguments[1:])
+            by_name[name] = _recorded(by_name[name])
         try:
             tyro.extras.subcommand_cli_from_dict(
-                {name: _recorded(getattr(commands, name)) for name in commands.COMMANDS},
+                by_name,
                 prog="mtrobust",
                 description="Wasserstein-robust multi-task training.",
                 args=arguments,
@@ -46,6 +48,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _recorded(command: Callable[..., object]) -> Callable[..., object]:
+    """`command`, with `--config` in its help, and with its arguments known to any run that it starts."""
+
     @functools.wraps(command)
     def call(*positional: object, **named: object) -> object:
         from mtrobust.settings import recording
@@ -54,5 +58,5 @@ def _recorded(command: Callable[..., object]) -> Callable[..., object]:
             return command(*positional, **named)
 
     summary, _, details = (inspect.getdoc(command) or "").partition("\n\n")
-    call.__doc__ = f"{summary}\n\n{_CONFIG_HELP}\n\n{details}"
+    call.__doc__ = f"{summary}\n{_CONFIG_HELP}\n\n{details}"
     return call
