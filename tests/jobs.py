@@ -69,8 +69,10 @@ class Rows(IterableDataset):
         yield from random.sample(self.rows, len(self.rows))
 
 
-def text(config, wrong_label=False):
+def text(config, wrong_label=False, split_by_rank=False):
     train, validation = sentences(21, 0), sentences(20, 1)
+    if split_by_rank:
+        train["rated"] = train["rated"][join_launch().rank :: 2]
     if wrong_label:  # in a row that no check at the start reads
         train = {"tagged": train["tagged"] * 14, "rated": train["rated"]}
         train["tagged"][4] = {"input_ids": [1], "tags": [7]}

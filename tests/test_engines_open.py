@@ -68,6 +68,7 @@ def launched(request, tmp_path_factory):
         "extended": constant,
         "reopened": constant | {"output": str(folder / "extended")},
         "warm": TEXT | {"init_from": str(folder / "long")},
+        "split stream": TEXT | {"options": {"split_by_rank": True}},
         "normed": NORMED,
         "normed plain": NORMED | {"rho": 0},
         "wrong label": {"job": "text", "options": {"wrong_label": True}, "rho": 0, "epochs": 1},
@@ -76,7 +77,9 @@ def launched(request, tmp_path_factory):
     }
     outcomes = run_scenarios(folder, scenarios, engine, script="jobs.py")
     for name, ranks in outcomes.items():
-        if name not in ("wrong label", "own loop, uneven") and not (name.startswith("adafactor") and engine != "ddp"):
+        if name not in ("wrong label", "split stream", "own loop, uneven") and not (
+            name.startswith("adafactor") and engine != "ddp"
+        ):
             assert [outcome.get("engine", outcome) for outcome in ranks] == [ENGINES[engine]] * 2, name
     return folder, outcomes
 
@@ -116,6 +119,10 @@ def test_extends_and_starts_from_another_run(launched, tmp_path):
 def test_batch_norm_never_gets_one_row(launched, name):
     metrics = launched[1][name][0]["metrics"]
     assert (metrics["step"], metrics["skipped_steps"]) == (10, 0)
+
+
+def test_a_stream_that_the_user_split_by_rank_is_refused(launched):
+    assert all("differ in their training data" in outcome["error"] for outcome in launched[1]["split stream"])
 
 
 def test_a_wrong_label_on_one_rank_is_named_on_both(launched):

@@ -28,5 +28,5 @@ def test_lambda_and_the_variances_stay_the_same_on_both_ranks(tmp_path, title, r
     first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     assert (first["ranks"], first["rows"].tolist()) == (2, [2 * rows_a_rank] * 2)
-    assert first["log_var"].abs().max() > 0.1, "they have learned"
+    assert first["log_var"].abs().max() > 0.04, "further than two steps of Adam"
     assert first["lam"].min() > 0

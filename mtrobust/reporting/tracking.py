@@ -171,7 +171,7 @@ def _open_run(folder: Path, run: WandbRun, config: Mapping[str, Any]) -> Any:
             id=run.id,
             resume="allow" if mode == "online" else None,
             reinit="create_new",
-            dir=folder,
+            dir=folder.resolve(),  # W&B's own process may have another working directory
             config=dict(config),
             allow_val_change=True,
             mode=mode,

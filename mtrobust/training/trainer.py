@@ -7,10 +7,10 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from mtrobust.core.batch import ceil_div
+from mtrobust.core.batch import ceil_div, map_tensors
 from mtrobust.core.criteria import TaskCriterion
 from mtrobust.core.grid import make_grid
 from mtrobust.core.modes import has_batch_norm, start_training
@@ -159,7 +159,7 @@ class Trainer:
         """For a callback: put these numbers in the next row. Rank 0's count."""
         if "step" in values:
             raise InputError("a callback cannot log a value called 'step'")
-        self.parts.position.logged |= {str(name): float(value) for name, value in values.items()}
+        self.parts.position.logged |= {name: float(value) for name, value in map_tensors(Tensor.item, values).items()}
 
     def stop(self) -> None:
         """For a callback, on any rank: take no further step, and finish the run."""
