@@ -94,6 +94,19 @@ def test_a_task_that_needs_no_target_learns_from_every_set(tmp_path):
     assert [metrics[f"val_rows/{task.name}"] for task in tasks] == [7, 32, 39]
 
 
+def test_collate_may_give_the_model_more_than_x(tmp_path):
+    class Pooled(nn.Linear):
+        def forward(self, x, lengths=None):
+            return super().forward(x.sum(1) / lengths[:, None])
+
+    def pad(rows):
+        x = nn.utils.rnn.pad_sequence([torch.ones(length, 1) for length in rows], batch_first=True)
+        return {"x": x, "lengths": torch.tensor(rows), "a": torch.ones(len(rows)), "b": torch.zeros(len(rows))}
+
+    metrics = Trainer(Pooled(1, 2), TASKS, quiet_config(tmp_path), collate=pad).fit(list(range(1, 20))).metrics
+    assert metrics["robust_loss/a"] > metrics["loss/a"]
+
+
 def test_hugging_faces_data_set_collator_and_model_work_as_they_are(tmp_path):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "very"]
     tokenizer = transformers.BertTokenizer({word: number for number, word in enumerate(words)})

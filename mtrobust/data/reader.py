@@ -31,13 +31,13 @@ class Layout:
     dtype: torch.dtype
     inputs: Sequence[str] | None = None  # None is "x", or else the entries that the model takes
     perturb: str | None = None
-    targetless: set[str] = field(
-        default_factory=set
-    )  # the tasks of the user's own that no training set has an entry for
+    # The tasks of the user's own that no training set has an entry for.
+    targetless: set[str] = field(default_factory=set)
 
     def __post_init__(self, forward: Callable[..., Any]) -> None:
         self.inputs = [self.inputs] if isinstance(self.inputs, str) else self.inputs
-        parameters = inspect.signature(forward).parameters.values()
+        is_traced = isinstance(forward, torch.ScriptMethod)  # and so has no signature
+        parameters = [] if is_traced else list(inspect.signature(forward).parameters.values())
         self.arguments = [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
         self.takes_any_keyword = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
 
@@ -46,9 +46,9 @@ class Layout:
         if self.inputs is not None:
             return list(self.inputs)
         others = [name for name in numeric if name not in (*self.criterion.names, *LABEL_NAMES)]
-        if "x" in others:
-            return ["x"]
         named = [name for name in others if name in self.arguments]
+        if "x" in others and not (is_collated and "x" in named):
+            return ["x"]
         if (self.takes_any_keyword and named) or (is_collated and not named):
             named = others
         return sorted(named) or ["x"]  # ranks that pool rows need one order

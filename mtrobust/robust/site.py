@@ -49,9 +49,9 @@ class Site:
     def values(self, x: Any) -> Tensor | None:
         """ξ, or None where it is computed inside the model."""
         if self.name is None:
-            if not isinstance(x, Tensor):
+            if not isinstance(x, Tensor) and "x" not in x:
                 raise InputError(f"x has the entries {list(x)}: name one, or a submodule, with `perturb`")
-            return x
+            return x if isinstance(x, Tensor) else x["x"]
         return x.get(self.name) if isinstance(x, Mapping) else None
 
     def row_shape(self, model: Model, x: Any) -> torch.Size:
@@ -117,7 +117,7 @@ class Site:
             with torch.no_grad():
                 points.clamp_(*limits.around(flat))
         points = points.to(values.dtype).view(values.shape)
-        return model(points) if self.name is None else model(**{**x, self.name: points})
+        return model(points) if isinstance(x, Tensor) else model(**{**x, self.name or "x": points})
 
     def _call_with_hook(self, model: Model, x: Any, hook: Callable[..., Tensor | None]) -> Any:
         # As `register_forward_hook` does it, which `torch.compile` cannot follow. Its own keys count up from 0.
