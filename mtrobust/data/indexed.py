@@ -75,19 +75,17 @@ class IndexedSource(Source):
 
     def training_batches(self, loading: Loading, start: int) -> Generator[Loaded, None, None]:
         order = BatchOrder(self.n_rows, loading.batch_size, self.seed, loading.least_rows)
-        return self._batches(loading, order, itertools.count(start), loading.least_rows)
+        return self._batches(loading, order, itertools.count(start))
 
     def one_pass(self, loading: Loading, most: int | None = None, shuffled: bool = False) -> Iterator[Loaded]:
         order = BatchOrder(self.n_rows, loading.batch_size, 0 if shuffled else None)
-        return self._batches(loading, order, range(order.steps_per_epoch)[:most], least_rows=1)
+        return self._batches(loading, order, range(order.steps_per_epoch)[:most])
 
     def spaced_rows(self, most: int) -> np.ndarray:
         return np.linspace(0, self.n_rows - 1, min(self.n_rows, most)).round().astype(np.int64)
 
-    def _batches(
-        self, loading: Loading, order: BatchOrder, steps: Iterable[int], least_rows: int
-    ) -> Generator[Loaded, None, None]:
-        items = prefetched(partial(self._load, loading.grid, order, least_rows), steps, loading)
+    def _batches(self, loading: Loading, order: BatchOrder, steps: Iterable[int]) -> Generator[Loaded, None, None]:
+        items = prefetched(partial(self._load, loading.grid, order), steps, loading)
         while True:
             with loading.grid.ranks.together():
                 item = next(items, None)
@@ -96,10 +94,10 @@ class IndexedSource(Source):
                 return
             yield loaded
 
-    def _load(self, grid: Grid, order: BatchOrder, least_rows: int, step: int) -> tuple[Any, Any, Share]:
+    def _load(self, grid: Grid, order: BatchOrder, step: int) -> tuple[Any, Any, Share]:
         rows = order.rows(step)
-        share = grid.share(len(rows), least_rows)
-        positions = self._positions(share)
+        share = grid.share(len(rows), order.least_rows)
+        positions = share.pooled if self.reads_pooled else share.own
         own = rows.take(np.arange(positions.start, positions.stop), mode="wrap")
         if not self.reads_pooled:
             return *self.fetch(own), share

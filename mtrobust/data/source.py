@@ -70,10 +70,6 @@ class Source(ABC):
     def _seed(self, *numbers: int) -> int:
         return seed_for(*numbers, zlib.crc32((self.reader.name or "").encode()))
 
-    def _positions(self, share: Share) -> range:
-        """Those in the global batch that a rank reads."""
-        return share.pooled if self.reads_pooled else share.own
-
     def _loaded(self, x: Any, y: Any, share: Share) -> Loaded:
         batch, own = self.reader.layout.criterion.read(x, y), share.own
         if len(batch) > len(own):

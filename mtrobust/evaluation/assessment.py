@@ -92,9 +92,9 @@ class Assessor:
     parts: int = 1  # that each batch is taken in
     most_batches: int | None = None  # of each set
 
-    def measure(self, groups: Groups | None = None) -> Measured:
-        """By `groups`, or else by set where the sets have names."""
-        return self._measured(groups)[0]
+    def measure(self) -> Measured:
+        """Also by set, where the sets have names."""
+        return self._measured(groups=None)[0]
 
     def sampled_batches(self, most: int) -> Iterator[Loaded]:
         """Some from each set, the same on every call."""
@@ -121,7 +121,7 @@ class Assessor:
         return result
 
     def _measured(self, groups: Groups | None) -> tuple[Measured, int]:
-        """With the number of rows."""
+        """By `groups`, or else by set; with the number of rows."""
         device, n_rows = self.loading.device, 0
         tally = Tally(self.criterion, device, len(self._group_names(groups)))
         with torch.no_grad(), evaluating(self.model):

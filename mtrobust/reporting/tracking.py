@@ -38,8 +38,7 @@ class Tracker:
         """Go on from `step`, dropping later rows: they will be computed again."""
         self.folder, self.path = folder, folder / "metrics.jsonl"
         self._earlier = [row for row in read_rows(folder) if row["step"] <= step]
-        with replacing(self.path) as scratch:
-            scratch.write_text("".join(map(_line, self._earlier)), encoding="utf-8")
+        self._rewrite(self._earlier)
         self._unwritten = ""
         self._run: Any = None
         self._next_wandb_step = 0
@@ -68,12 +67,11 @@ class Tracker:
 
     def amend(self, row: Row) -> None:
         """Put `row` in the place of the one of its step."""
-        rows = [_as_json(row) if old["step"] == row["step"] else old for old in read_rows(self.folder)]
-        with replacing(self.path) as scratch:
-            scratch.write_text("".join(map(_line, rows)), encoding="utf-8")
+        row = _as_json(row)
+        self._rewrite([row if old["step"] == row["step"] else old for old in read_rows(self.folder)])
         with self._guarding_wandb():
             if self._run is not None:
-                self._run.log(_as_json(row), commit=False)
+                self._run.log(row, commit=False)
 
     def log_assessment(self, result: Mapping[str, Any]) -> None:
         """Keep it for the report, and give W&B the report's stress curves and table."""
@@ -109,6 +107,10 @@ class Tracker:
                 say(
                     f"W&B logged offline. To upload: wandb sync {shlex.quote(folder)}" if offline else f"W&B run: {url}"
                 )
+
+    def _rewrite(self, rows: list[Row]) -> None:
+        with replacing(self.path) as scratch:
+            scratch.write_text("".join(map(_line, rows)), encoding="utf-8")
 
     def _send(self, row: Row, commit: bool = True) -> None:
         if self._run is not None and row["step"] >= self._next_wandb_step:

@@ -87,10 +87,8 @@ class Parts:
 
     def take_row(self) -> dict[str, float]:
         """The steps' readings since the last row, and the learning rates."""
-        row, rates = (
-            self.meter.take_row(self.balancer.current() | {"lambda": self.robust.lam}),
-            self.schedule.learning_rates,
-        )
+        row = self.meter.take_row(self.balancer.current() | {"lambda": self.robust.lam})
+        rates = self.schedule.learning_rates
         row["learning_rate"] = rates[0]
         if len(rates) > 1 and not isinstance(self.optimizer, AdamW):
             names = [group.get("name", number) for number, group in enumerate(self.optimizer.param_groups)]

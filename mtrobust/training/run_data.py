@@ -18,7 +18,6 @@ class RunData:
         self, train: Any, validation: Any, layout: Layout, collate: Collates, seed: int, may_reread: bool
     ) -> None:
         """`may_reread` is False on the rank and in the job that must not lose a stream's first rows."""
-        self.layout, self.collate = layout, collate
         self.train = open_sources(train, layout, collate, seed)
         self.validation = {} if validation is None else open_sources(validation, layout, collate)
         if isinstance(collate, Mapping) and (unknown := collate.keys() - {*self.train, *self.validation}):
