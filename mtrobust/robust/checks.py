@@ -39,7 +39,7 @@ def _require_input_gradient(precision: Precision, adversary: Adversary, few: Bat
         def call(model: Model, x: Any) -> Any:
             return adversary.site.call(model, x, moves, None)
 
-        return adversary.criterion.losses(precision.run(call, few.x, wide=True), few, few.y).nansum()
+        return adversary.criterion.losses(precision.run(call, few.x, wide=False), few, few.y).nansum()
 
     still = few.labelled.new_zeros(len(few), adversary.proposal.n_features, dtype=precision.dtype)
     with torch.enable_grad():
@@ -98,7 +98,7 @@ def needed_widening(estimator: Estimator, readings: Readings) -> Widening:
         return sought(found.robust_loss - found.loss)
 
     errors = []
-    for rows in slices(len(estimator.batch), estimator.points_a_call):
+    for rows in slices(len(estimator.batch), estimator.plan.chunk_size):
         narrow, wide = (_losses(estimator.precision, criterion, estimator.batch[rows], wide) for wide in (False, True))
         errors.append(sought(torch.where(estimator.batch.labelled[rows], narrow - wide, 0)))
     count = readings.n_labelled[attacked] if weights is None else readings.n_labelled.amax()

@@ -13,16 +13,18 @@ from mtrobust.core.precision import Precision
 from mtrobust.robust.adversary import Adversary
 from mtrobust.robust.attack import Attack, Effort, Totals, attack_pairs
 from mtrobust.robust.noise import Noise
-from mtrobust.robust.passes import Passes, automatic_chunk_size
+from mtrobust.robust.passes import Passes
 
 __all__ = ["Estimate", "Estimator", "Plan", "Readings"]
 
 
 class Plan(NamedTuple):
-    """The sizes that decide how often the model is called. Each is the largest on any rank, so all call it alike."""
+    """The sizes that decide how often the model is called. They are the same on every rank, so all call it alike."""
 
-    n_pairs: list[int]  # for each adversary
-    width: int  # the coordinates of a row
+    n_pairs: list[int]  # for each adversary, the most on any rank
+    width: int  # the most coordinates of a row
+    chunk_size: int  # the most points in one call while searching and scoring
+    affordable: int  # the most points in one pass with a gradient that the free memory allows
 
 
 class Readings(NamedTuple):
@@ -49,6 +51,11 @@ class Estimate:
     adversaries: list[Adversary]
     attacks: list[Attack]
     new_widening: int | None = None  # if rounding was looked at
+
+    @property
+    def n_points(self) -> int:
+        """That the model learns from."""
+        return sum(len(attack.points.row) for attack in self.attacks)
 
     def n_parts(self, most: int) -> int:
         """How many micro-batches the points can be split into. BatchNorm needs two in each."""
@@ -91,7 +98,6 @@ class Estimator:
     step: Tensor
     task_weights: Tensor | None  # for a shared adversary
     effort: Effort
-    chunk_size: int | None
     widening: int
 
     def at(self, lam: Tensor) -> Estimate:
@@ -99,7 +105,7 @@ class Estimator:
         rows = torch.arange(self.first_row, self.first_row + len(self.batch), device=lam.device)
         noise, weights, attacks = Noise.at(self.seed, self.step, rows, lam.dtype), self.shared_weights(), []
         for adversary, n_pairs in zip(self.adversaries, self.plan.n_pairs, strict=True):
-            passes = Passes(self.precision, adversary, weights, self.points_a_call, self.plan.width, self.widening)
+            passes = Passes(self.precision, adversary, weights, self.plan.chunk_size, self.plan.width, self.widening)
             attacks.append(attack_pairs(passes, self.batch, n_pairs, noise, self.grid, self.effort, lam))
         stacked = torch.stack([total for attack in attacks for total in attack.totals])
         totals = Totals(*self.grid.sum(stacked.view(len(attacks), -1, len(lam)).sum(0)).unbind())
@@ -114,10 +120,6 @@ class Estimator:
             epsilon=totals.epsilon * share,
         )
         return Estimate(readings, totals, self.adversaries, attacks)
-
-    @property
-    def points_a_call(self) -> int:
-        return self.chunk_size or automatic_chunk_size(self.batch.labelled.device, self.plan.width)
 
     def shared_weights(self) -> Tensor | None:
         """Weights that sum to 1 over the labelled tasks, with each task counted as a mean over its own rows."""

@@ -22,8 +22,10 @@ from mtrobust.robust.attack import Effort
 from mtrobust.robust.checks import needed_widening, require_attackable
 from mtrobust.robust.costs import Cost
 from mtrobust.robust.estimator import Estimate, Estimator, Plan, Readings
+from mtrobust.robust.footprint import Footprint
 from mtrobust.robust.multiplier import Multiplier
-from mtrobust.robust.planning import agreed_plan, even_rows, form_of, require_same_form_on_sample_axis
+from mtrobust.robust.passes import automatic_chunk_size
+from mtrobust.robust.planning import agreed_sizes, even_rows, form_of, require_same_form_on_sample_axis
 from mtrobust.robust.site import Site
 from mtrobust.robust.threat import check_threats, make_threats
 
@@ -62,7 +64,7 @@ class RobustLoss(FullPrecision, Stateful):
         perturb: Where ζ enters: a submodule's output, or an entry of a dict x, by name. None is x itself.
         fixed: True for features that never move: a mask over a row, or a function from x to a mask for each row.
         bounds: The (low, high) that the model's inputs stay within.
-        chunk_size: The most points in one call of the model while searching and scoring.
+        chunk_size: The most points in one call of the model while searching and scoring. None follows free memory.
         compile: Runs the whole step through `torch.compile`, as CUDA graphs on a GPU.
         accelerator: Your `Accelerator`, or Lightning's `Trainer`. Each rank passes its own rows, and all get the losses
             of the global batch, so that λ and a weighting's parameters stay the same on all.
@@ -134,6 +136,7 @@ class RobustLoss(FullPrecision, Stateful):
         self._copy_to_host()
         self.readings: Readings | None = None
         self._built: dict[object, list[Adversary]] = {}
+        self._footprint = Footprint()
 
     @property
     def lam(self) -> Tensor:
@@ -210,7 +213,17 @@ class RobustLoss(FullPrecision, Stateful):
         if self.site.values(batch.x) is None and grid.ranks.highest([not self.site.has_measured(batch.x)])[0]:
             with _scoring(model, batch) as (precision, rows):
                 precision.run(self.site.measure, rows.x, wide=True)
-        return agreed_plan(self.adversaries(model, batch), len(batch), labelled, grid, self.is_compiled)
+        adversaries, device = self.adversaries(model, batch), batch.labelled.device
+        n_pairs, width = agreed_sizes(adversaries, len(batch), labelled, grid, self.is_compiled)
+        if width > self._footprint.width:
+            with _scoring(model, batch) as (precision, rows), eagerly():
+                searching = max(adversaries, key=lambda adversary: adversary.threat.norm_cost is not None)
+                self._footprint.measure(precision, searching, rows, width)
+        chunk_size = self.chunk_size or automatic_chunk_size(device, width)
+        n_points = sum(n * self.effort.n_draws(adversary) for adversary, n in zip(adversaries, n_pairs, strict=True))
+        # The audit has three times the starts, and learning asks for room to spare.
+        affordable = -grid.ranks.highest([-self._footprint.affordable(3 * n_points, width, device)])[0]
+        return Plan(n_pairs, width, self.chunk_size or min(chunk_size, affordable), affordable)
 
     @contextmanager
     def estimator_for(self, model: Model, batch: Batch, grid: Grid, first_row: int, plan: Plan) -> Iterator[Estimator]:
@@ -230,7 +243,6 @@ class RobustLoss(FullPrecision, Stateful):
                 step=self.step,
                 task_weights=self.task_weights if self.is_shared else None,
                 effort=self.effort,
-                chunk_size=self.chunk_size,
                 widening=max(self._widening, 0) if precision.is_narrow else 0,
             )
 

@@ -15,7 +15,7 @@ from mtrobust.robust.proposals.base import Terms
 
 __all__ = ["Passes", "Widening", "automatic_chunk_size"]
 
-# The most points, and input values, in one call: for the cache on a CPU, and for memory elsewhere.
+# The most points, and input values, in one call: for the cache on a CPU, and elsewhere more than fills a device.
 _CHUNK_LIMITS = {"cpu": (2**12, 2**18), "other": (2**17, 2**24)}
 _MOST_SHARING = 8  # tasks that take turns at one forward pass; with more, the calls cost more than that saves
 _MOST_AMPLIFICATION = 1024.0

@@ -10,9 +10,8 @@ from mtrobust.core.criteria import ABSENT
 from mtrobust.core.grid import Grid
 from mtrobust.errors import InputError
 from mtrobust.robust.adversary import Adversary
-from mtrobust.robust.estimator import Plan
 
-__all__ = ["agreed_plan", "even_rows", "form_of", "require_same_form_on_sample_axis"]
+__all__ = ["agreed_sizes", "even_rows", "form_of", "require_same_form_on_sample_axis"]
 
 
 def form_of(batch: Batch) -> tuple[object, ...]:
@@ -43,9 +42,10 @@ def require_same_form_on_sample_axis(batch: Batch, grid: Grid) -> None:
             )
 
 
-def agreed_plan(
+def agreed_sizes(
     adversaries: list[Adversary], n_rows: int, labelled: Tensor | None, grid: Grid, is_compiled: bool
-) -> Plan:
+) -> tuple[list[int], int]:
+    """The most pairs of each adversary on any rank, and the most coordinates of a row."""
     counts = []
     for adversary in adversaries:
         count = most = n_rows * adversary.n_columns
@@ -55,4 +55,4 @@ def agreed_plan(
             count = n_rows << ((count - 1) // n_rows).bit_length()
         counts.append(min(count, most))
     width, *n_pairs = grid.ranks.highest([max(adversary.proposal.size for adversary in adversaries), *counts])
-    return Plan(n_pairs, width)
+    return n_pairs, width

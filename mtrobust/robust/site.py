@@ -121,7 +121,9 @@ class Site:
 
     def _call_with_hook(self, model: Model, x: Any, hook: Callable[..., Tensor | None]) -> Any:
         # As `register_forward_hook` does it, which `torch.compile` cannot follow. Its own keys count up from 0.
-        module = self._module(model)
+        module = self.module(model)
+        if module is None:
+            raise InputError(f"perturb must name a submodule of the model or an entry of x, found {self.name!r}")
         own_hooks = module._forward_hooks
         module._forward_hooks = OrderedDict([*own_hooks.items(), (-1, hook)])
         try:
@@ -130,13 +132,11 @@ class Site:
         finally:
             module._forward_hooks = own_hooks
 
-    def _module(self, model: Model) -> nn.Module:
-        # Engines wrap the model, so the name may have gained a prefix.
+    def module(self, model: Model) -> nn.Module | None:
+        """The submodule of that name, which may have gained a prefix from an engine's wrapper."""
         modules = model.named_modules() if isinstance(model, nn.Module) else []
         matches = {name: module for name, module in modules if f".{name}".endswith(f".{self.name}")}
-        if not matches:
-            raise InputError(f"perturb must name a submodule of the model or an entry of x, found {self.name!r}")
-        return matches[sorted(matches, key=lambda name: name.count("."))[0]]
+        return matches[sorted(matches, key=lambda name: name.count("."))[0]] if matches else None
 
 
 def _row_shapes(x: Any) -> tuple[torch.Size, ...]:

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from mtrobust.core.batch import Batch
+from mtrobust.core.batch import Batch, ceil_div
 from mtrobust.core.grid import Grid, Share
 from mtrobust.core.modes import Model, evaluating
 from mtrobust.data.seeding import seed_for
@@ -50,10 +50,11 @@ class Step:
             estimate = robust.estimate(scorer, batch, self.grid, share.own.start, plan)
         readings = estimate.readings
         weighed = self._weigh(readings.robust_loss, readings.n_labelled)
-        n_parts, weighted = (
-            estimate.n_parts(engine.accumulation),
-            robust.learning_kernel(_weighted_surrogate, self.grid),
-        )
+        # Each task's points are learned from, which may be too many at once. As many as in a plain step must fit.
+        # Learning keeps more for its backward pass than the search, which was measured.
+        most_points = max(plan.affordable // 2, ceil_div(len(batch), engine.accumulation))
+        n_parts = estimate.n_parts(max(engine.accumulation, ceil_div(estimate.n_points, most_points)))
+        weighted = robust.learning_kernel(_weighted_surrogate, self.grid)
         parts = [partial(weighted, estimate, engine.learner, batch, weighed, part, n_parts) for part in range(n_parts)]
         applied = self._learn(number, parts)
         robust.advance(estimate, applied)
