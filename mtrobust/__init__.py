@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from mtrobust.tables.table import Table
     from mtrobust.training.callbacks import Callback
     from mtrobust.training.config import TrainConfig
+    from mtrobust.training.launch import join_launch
     from mtrobust.training.trainer import Trainer
     from mtrobust.weighting import UW, UWSO, EqualWeights, FixedWeights
 
@@ -37,6 +38,7 @@ __all__ = [
     "TrainConfig",
     "Trainer",
     "assess",
+    "join_launch",
     "load",
     "parse_cost",
 ]
@@ -54,6 +56,7 @@ _HOMES = (
     "tables.encoder",
     "tables.table",
     "evaluation.assessment",
+    "training.launch",
     "training.trainer",
 )
 

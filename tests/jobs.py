@@ -5,6 +5,8 @@ import random
 import torch
 from scenarios import outcome_of, quiet_config, run_all
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.utils.rnn import pad_sequence
 from torch.optim.lr_scheduler import PolynomialLR
 from torch.utils.data import IterableDataset
@@ -156,7 +158,11 @@ def own_loop(sample_parallel=1, rho=0.3, pads_alike=False):
     torch.manual_seed(0)
     model, uw, shared = Tagger(tasks), UW(2), {"accelerator": accelerator, "sample_parallel": sample_parallel}
     robust = RobustLoss(tasks, rho=rho, search_steps=2, perturb="words", **shared)
-    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.05))
+    if join_launch().uses_fsdp:  # which Accelerate drops on CPU ranks
+        fully_shard(model, mesh=init_device_mesh("cpu", (accelerator.num_processes,)))
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    else:
+        model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.05))
     uw_optimizer = torch.optim.Adam(uw.parameters(), 0.02)
     own = [slice(8)] if accelerator.num_processes == 1 else [slice(5), slice(5, 8)]
     own = own[accelerator.process_index]

@@ -12,7 +12,7 @@ from test_optimisation import DATA, fit, network
 
 import mtrobust
 from mtrobust import Callback, Task
-from mtrobust.packing import pack, unpack
+from mtrobust.core.packing import pack, unpack
 
 
 class Diary(Callback):

@@ -7,6 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 from records import cli, metric_rows
+from safetensors.torch import load_file, save_file
+from scenarios import quiet_config
+from torch import nn
 
 import mtrobust
 from mtrobust import storage
@@ -16,6 +19,13 @@ FORMATS = Path(__file__).parent / "formats"
 TABLE = FORMATS / "v1" / "plant.csv"
 ARGUMENTS = json.loads((FORMATS / "v1" / "arguments.json").read_text())
 VERSIONS = [f"v{number}" for number in range(1, storage.FORMAT_VERSION + 1)]
+
+
+def flat_tensors(checkpoint):
+    """Several ranks' pieces end to end."""
+    files = [load_file(path) for path in (sorted(checkpoint.iterdir()) if checkpoint.is_dir() else [checkpoint])]
+    names = {name for file in files for name in file}
+    return {name: torch.cat([file[name].flatten() for file in files if name in file]) for name in names}
 
 
 def assert_predicts_as_recorded(folder, version):
@@ -43,11 +53,12 @@ def test_a_checkpoint_resumes_to_the_recorded_model(tmp_path, capsys, version):
 def test_all_that_a_checkpoint_stored_is_restored(tmp_path, monkeypatch, version):
     shutil.copytree(FORMATS / version / "stopped", tmp_path / "run")
     (path,) = (tmp_path / "run" / "checkpoints").iterdir()
-    stored, _ = storage.load_tensors(path)
+    stored = flat_tensors(path)
     monkeypatch.setattr(mtrobust.Trainer, "_train", lambda trainer, _: trainer._save())
     cli("train", "--data", TABLE, *ARGUMENTS, "--output", tmp_path / "run")
-    saved_again, record = storage.load_tensors(path)
-    assert record["format_version"] == storage.FORMAT_VERSION
+    (path,) = (tmp_path / "run" / "checkpoints").iterdir()
+    assert storage.load_tensors(path)[1]["format_version"] == storage.FORMAT_VERSION
+    saved_again = flat_tensors(path)
     torch.testing.assert_close({name: saved_again[name] for name in stored}, stored, rtol=0, atol=0)
 
 
@@ -87,3 +98,29 @@ def test_an_old_checkpoint_does_not_overwrite_other_fixed_weights():
     state = {"replicated": {"balancer.weighting.weights": torch.ones(2)}}
     assert not changed_weights(state, mtrobust.FixedWeights([1, 1]))
     assert "are now [1.0, 100.0]" in changed_weights(state, mtrobust.FixedWeights([1, 100]))[0]
+
+
+def mostly_frozen(folder):
+    """Its large layer is pretrained, with values that are exact on any machine. The first is frozen at random."""
+    model = nn.Sequential(nn.Linear(4, 512), nn.Tanh(), nn.Linear(512, 512, bias=False), nn.Tanh(), nn.Linear(512, 1))
+    model[:4].requires_grad_(False)
+    model[2].weight.copy_((torch.arange(512 * 512) * 7919 % 255 - 127).view(512, 512) / 2048)
+    save_file(model[2].state_dict(), folder / "base.safetensors")
+    return model
+
+
+def fit_mostly_frozen(folder, **settings):
+    x = (torch.arange(64) * 5 % 17 - 8).view(16, 4) / 8
+    config = quiet_config(folder / "run", rho=0, **settings)
+    tasks, weights = [mtrobust.Task.regression("y")], {"2": folder / "base.safetensors"}
+    trainer = mtrobust.Trainer(mostly_frozen(folder), tasks, config, weights=weights)
+    trainer.fit(torch.utils.data.TensorDataset(x, x[:, 0] * x[:, 1]))
+    return trainer.model
+
+
+def test_a_run_that_left_out_frozen_weights_resumes_and_its_export_opens(tmp_path):
+    shutil.copytree(FORMATS / "v4" / "frozen" / "stopped", tmp_path / "run")
+    torch.manual_seed(1)  # not the fixture's
+    exported = mtrobust.load(FORMATS / "v4" / "frozen" / "exported", mostly_frozen(tmp_path))
+    assert "2.weight" in exported.mtrobust_record["frozen"]
+    torch.testing.assert_close(fit_mostly_frozen(tmp_path).state_dict(), exported.state_dict())

@@ -1,6 +1,8 @@
 """How much memory this rank may still take, and how much a computation takes."""
 
+import ctypes
 import os
+import platform
 import weakref
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,7 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mtrobust.core.batch import tensors_in
 
-__all__ = ["MemoryMeter", "free_memory"]
+__all__ = ["MemoryMeter", "free_memory", "stop_hoarding"]
+
+_M_MMAP_THRESHOLD = -3  # of glibc's malloc.h
 
 
 def free_memory(device: torch.device) -> int:
@@ -29,6 +33,14 @@ def free_memory(device: torch.device) -> int:
     if psutil.LINUX and (cap := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
         return min(free, cap - psutil.Process().memory_info().vms)
     return free
+
+
+def stop_hoarding() -> None:
+    """Have glibc give back each large block that is freed. With weights gathered and dropped in every pass, the gaps in
+    its heap otherwise grow larger than all the rest.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
 
 
 def _room_in_control_groups() -> Iterator[int]:

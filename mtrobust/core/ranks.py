@@ -3,17 +3,20 @@
 import atexit
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from mtrobust.errors import InputError, TrainingError
 
 __all__ = ["ALONE", "Ranks", "ranks_of"]
 
 Result = TypeVar("Result")
+_PATIENCE = timedelta(days=1)  # with a rank that reads or writes for the others. One that dies is noticed at once.
 
 
 class Ranks:
@@ -21,7 +24,7 @@ class Ranks:
 
     def __init__(self, rank: int = 0, n_ranks: int = 1) -> None:
         self.rank, self.n_ranks, self.is_main = rank, n_ranks, rank == 0
-        self._control = dist.new_group(backend="gloo") if n_ranks > 1 else None
+        self._control = dist.new_group(backend="gloo", timeout=_PATIENCE) if n_ranks > 1 else None
         if n_ranks > 1 and dist.get_backend() == "gloo":
             # gloo's threads can abort a process that exits under them. NCCL's teardown could wait for a dead rank.
             atexit.register(self._leave)
@@ -68,6 +71,20 @@ class Ranks:
         if self.n_ranks > 1:
             dist.all_gather_object(values, value, group=self._control)
         return values
+
+    def collect(self, values: Tensor, counts: Sequence[int]) -> Tensor:
+        """On rank 0, all ranks' flat host `values` end to end; elsewhere the rank's own. Rank r has `counts[r]`."""
+        if not self.is_main:
+            if len(values):
+                dist.send(values.view(torch.uint8), 0, group=self._control)
+            return values
+        joined = values.new_empty(sum(counts))
+        own, *others = joined.split(list(counts))
+        own.copy_(values)
+        for rank, part in enumerate(others, start=1):
+            if len(part):
+                dist.recv(part.view(torch.uint8), rank, group=self._control)
+        return joined
 
     def _for_others(self, error: Exception) -> Exception:
         is_own_kind = isinstance(error, InputError | TrainingError)

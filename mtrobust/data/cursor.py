@@ -4,10 +4,10 @@ import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from mtrobust.core.packing import pack
 from mtrobust.data.indexed import is_hugging_face
 from mtrobust.data.seeding import GENERATORS, noting_generators, seed_generators
 from mtrobust.errors import InputError
-from mtrobust.packing import pack
 
 __all__ = ["Cursor"]
 

@@ -1,12 +1,14 @@
 """Opening an exported model, with its table's preprocessing if it has any."""
 
+from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from mtrobust.core.marks import resembles, samples_of
 from mtrobust.errors import InputError
 from mtrobust.storage import load_tensors
 from mtrobust.tables.mlp import MLP
@@ -19,14 +21,14 @@ def load(folder: str | PathLike[str], model: nn.Module | None = None) -> Any:
     """The model that a run exported to `folder`, in eval mode. Nothing in the file is run as code.
 
     A run on a table gives a `TableModel`, which has its preprocessing. For an architecture of your own, pass a new
-    `model` to fill. The file's record, with your `description`, is in the result's `mtrobust_record`.
+    `model` to fill, with any frozen pretrained weights in place. The file's record, with your `description`, is in the
+    result's `mtrobust_record`.
     """
     path = Path(folder, MODEL_FILE)
     if not path.is_file():
         unfinished = "; its run has not finished" if Path(folder, "run.json").exists() else ""
         raise InputError(f"{folder} holds no {MODEL_FILE}{unfinished}")
     state, record = load_tensors(path)
-    rebuilt = model is None
     if model is None:
         if record["mlp"] is None:
             raise InputError(
@@ -36,10 +38,13 @@ def load(folder: str | PathLike[str], model: nn.Module | None = None) -> Any:
             raise InputError(f"{path} does not hold the layers that its header lists")
         with torch.device("meta"):
             model = MLP(**record["mlp"])
+    state |= _own_pretrained(model, record.get("frozen", {}), path)
     try:
-        model.load_state_dict(state, assign=rebuilt)
+        model.load_state_dict(state, assign=any(parameter.is_meta for parameter in model.parameters()))
     except RuntimeError as error:
         raise InputError(f"{path} does not fit this model: {error}") from None
+    if unfilled := [name for name, buffer in model.named_buffers() if buffer.is_meta]:
+        raise InputError(f"{unfilled[0]} is not part of the model's state, so build the model off the meta device")
     if "table" in record["description"]:
         from mtrobust.tables.encoder import Encoder
         from mtrobust.tables.table_model import TableModel
@@ -47,3 +52,15 @@ def load(folder: str | PathLike[str], model: nn.Module | None = None) -> Any:
         model = TableModel(model, Encoder.from_json(record["description"]["table"]))
     vars(model)["mtrobust_record"] = record
     return model.eval()
+
+
+def _own_pretrained(model: nn.Module, marks: Mapping[str, Any], path: Path) -> dict[str, Tensor]:
+    """The model's own values of the weights that the export leaves out."""
+    own = model.state_dict()
+    for key, mark in marks.items():
+        if key not in own or own[key].is_meta or not resembles(samples_of(own[key]), mark["samples"]):
+            raise InputError(
+                f"{path} leaves out frozen pretrained weights, and this model's {key} is not the one it was trained "
+                "with. Build the model from the same pretrained weights"
+            )
+    return {key: own[key] for key in marks}

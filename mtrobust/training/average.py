@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from mtrobust.core.pieces import Local, Stored, fill, values_of, with_values
 from mtrobust.training.engines import Engine
 
 __all__ = ["MovingAverage"]
@@ -19,13 +20,13 @@ class MovingAverage:
 
     def __init__(self, engine: Engine, decay: float | None) -> None:
         self.engine, self.decay = engine, decay
-        self._averages: dict[str, Tensor] = {}
+        self._averages: dict[str, Tensor] = {}  # this rank's part of each
 
     @torch.no_grad()
     def update(self, n_steps: int) -> None:
         if self.decay is None:
             return
-        shards = self.engine.learned_shards()
+        shards = self._shards()
         self._averages = self._averages or {name: shard.clone() for name, shard in shards.items()}
         share = (1 - self.decay) / (1 - self.decay**n_steps)
         torch._foreach_lerp_([self._averages[name] for name in shards], list(shards.values()), share)
@@ -48,18 +49,22 @@ class MovingAverage:
     def _swap(self) -> None:
         if not self._averages:
             return
-        for name, shard in self.engine.learned_shards().items():
+        self.engine.before_writing()
+        for name, shard in self._shards().items():
             held = shard.clone()
             shard.copy_(self._averages[name])
             self._averages[name] = held
-        self.engine.forget_gathered()
+        self.engine.after_writing()
 
-    def state_dict(self) -> dict[str, Tensor]:
-        """Whole, on rank 0. All ranks must call this."""
-        if not self._averages:
-            return {}
-        with self.applied():
-            return {name: whole.clone() for name, whole in self.engine.wholes().items() if name in self._averages}
+    def _shards(self) -> dict[str, Tensor]:
+        tensors = self.engine.tensors()
+        return {name: values_of(tensors[name]) for name in self.engine.learned}
 
-    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        self._averages = {name: self.engine.shard_of(name, whole) for name, whole in state.items()}
+    def state_dict(self) -> dict[str, Local]:
+        tensors = self.engine.tensors()
+        return {name: with_values(tensors[name], values) for name, values in self._averages.items()}
+
+    def load_state_dict(self, state: Mapping[str, Stored]) -> None:
+        self._averages = {name: torch.empty_like(shard) for name, shard in self._shards().items() if name in state}
+        for name, local in self.state_dict().items():
+            fill(local, state[name])

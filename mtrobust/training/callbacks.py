@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mtrobust.core.packing import pack
 from mtrobust.core.ranks import Ranks
 from mtrobust.errors import InputError
-from mtrobust.packing import pack
 
 if TYPE_CHECKING:
     from mtrobust.training.trainer import Result, Trainer
@@ -28,7 +28,7 @@ class Callback:
         """With the step's row, before it is logged and the best model is chosen."""
 
     def on_checkpoint(self, trainer: "Trainer", path: Path) -> None:
-        """Once the file is on disk."""
+        """Once it is on disk, which training then waits for. With several ranks, `path` is a folder."""
 
     def on_end(self, trainer: "Trainer", result: "Result") -> None:
         """After the final export, or after the checkpoint of a run that will go on later."""
@@ -56,7 +56,9 @@ class Callbacks:
                 self.by_name[f"{kind} {counts[kind]}"] = callback
             pack(self.state_dict(), {}, "callbacks")  # refused now, and not at the first checkpoint
         # Ranks agree after each call, so all must know of a callback that only one of them has.
-        self.exist = bool(ranks.highest([bool(self.by_name)])[0])
+        hooks = [getattr(callback.on_checkpoint, "__func__", None) for callback in self.by_name.values()]
+        watches = any(hook is not Callback.on_checkpoint for hook in hooks)
+        self.exist, self.watch_checkpoints = map(bool, ranks.highest([bool(self.by_name), watches]))
 
     def call(self, hook: str, *arguments: Any) -> None:
         for callback in self.by_name.values():

@@ -15,6 +15,7 @@ from mtrobust.evaluation.metrics import Tally
 from mtrobust.robust.costs import parse_cost
 from mtrobust.robust.loss import RobustLoss
 from mtrobust.training.config import TrainConfig
+from mtrobust.training.engines import Engine
 from mtrobust.training.run_data import RunData
 
 __all__ = ["configured_loss", "full_precision_dtype", "try_out"]
@@ -48,30 +49,28 @@ def configured_loss(tasks: Sequence[Task], config: TrainConfig, geometry: Mappin
 
 
 def full_precision_dtype(model: nn.Module) -> torch.dtype:
-    """Widen a 16-bit model in place, as mixed precision keeps float32 weights, and return the type that it works in."""
+    """The type that the model works in. The engine widens 16-bit weights that learn."""
     if not isinstance(model, nn.Module) or not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError(f"the model must be an nn.Module with a parameter to train, found {type(model).__name__}")
     if others := [name for name, value in model.state_dict().items() if not isinstance(value, Tensor)]:
         raise InputError(f"the model's state must be tensors, which load without running code; {others[0]!r} is not")
-    dtypes = {parameter.dtype for parameter in model.parameters()}
-    if dtypes & {torch.float16, torch.bfloat16}:
-        model.float()
-    return torch.float64 if dtypes == {torch.float64} else torch.float32
+    return torch.float64 if {parameter.dtype for parameter in model.parameters()} == {torch.float64} else torch.float32
 
 
-def try_out(model: nn.Module, robust: RobustLoss, criterion: TaskCriterion, data: RunData) -> bool:
+def try_out(engine: Engine, robust: RobustLoss, criterion: TaskCriterion, data: RunData) -> bool:
     """Put rows of each set through the model, losses and metrics, so that a mismatch shows before anything is written.
 
     Returns whether the inputs can be shifted, which plain training does not need.
     """
-    device = next(model.parameters()).device
+    device = engine.launch.device
     can_be_shifted = not (isinstance(robust.site.fixed, Tensor) and robust.site.fixed.all())
     for sample in [*data.samples.values(), *(source.sample() for source in data.validation.values())]:
         batch = sample[:_TRIED_ROWS].to(device)
-        with torch.no_grad(), evaluating(model):
+        with engine.scorer() as model, torch.no_grad(), evaluating(model):
             Tally(criterion, device).add(call_model(model, batch.x), robust.weighted(batch, Grid()))
             try:
-                robust.adversaries(model, batch, check=True)
+                with engine.autocast():
+                    robust.adversaries(model, batch, check=True)
             except InputError:
                 if not robust.is_plain:
                     raise

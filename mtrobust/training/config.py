@@ -12,7 +12,7 @@ __all__ = ["TrainConfig"]
 # These change how a run is carried out and not what it computes, so a resumed run may change them.
 _OPERATIONAL = {
     *("output", "sample_parallel", "accumulation", "chunk_size", "workers", "precision", "gather_once", "compile"),
-    *("stress_radii", "stress_batches", "audit_batches"),
+    *("activation_checkpointing", "stress_radii", "stress_batches", "audit_batches"),
     *("log_every", "checkpoint_every", "checkpoint_minutes", "stop_after", "quiet"),
     *("wandb", "wandb_project", "wandb_name", "wandb_group", "wandb_tags", "wandb_entity"),
 }
@@ -108,7 +108,9 @@ class TrainConfig:
     precision: Literal["no", "bf16", "fp16"] | None = None
     """Mixed precision. None takes Accelerate's setting."""
     chunk_size: int | None = None
-    """The most points in one call of the model while searching and scoring. Lower it if those run out of memory."""
+    """The most points in one call of the model while searching and scoring. None follows the free memory."""
+    activation_checkpointing: bool = False
+    """Runs each of the model's blocks again in the backward pass, to spare the memory of its activations."""
     compile: bool = False
     """Compiles the step, as CUDA graphs on a GPU. It takes a minute to start, and pays for small models."""
     gather_once: bool | None = None

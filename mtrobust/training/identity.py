@@ -19,25 +19,26 @@ from mtrobust.data.seeding import seed_generators
 from mtrobust.errors import InputError
 from mtrobust.robust.loss import RobustLoss
 from mtrobust.training.config import TrainConfig
+from mtrobust.training.engines import Engine
 from mtrobust.training.optimizers import AdamW, settings_of, twin_of
 from mtrobust.training.parts import Parts
 from mtrobust.training.run_data import RunData
 from mtrobust.training.schedule import Schedule, SchedulerFactory
 
-__all__ = ["agreed_identity", "changes"]
+__all__ = ["agreed_identity", "changes", "dropout_in_calls"]
 
 
 def agreed_identity(
     parts: Parts, data: RunData, scheduler: SchedulerFactory | None, description: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Rank 0's, as JSON. Ranks that were given different things are refused."""
+    """Rank 0's, as JSON, before the engine starts. Ranks that were given different things are refused."""
     model, robust, launch = parts.engine.model, parts.robust, parts.engine.launch
     with launch.together():
         own = {
             **_describe_loss(robust),
             **data.fingerprints,
             "settings": parts.config.identity(),
-            **_describe_network(model, next(iter(data.samples.values()))),
+            **_describe_network(model),
             **_describe_weighting(parts.balancer.weighting, robust.criterion.n_tasks, robust.lam.dtype),
             **_describe_optimizer(parts.optimizer, scheduler, parts.config, model),
             "description": dict(description),
@@ -62,7 +63,14 @@ def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     return list(_differences(old, new))
 
 
-def _describe_network(model: nn.Module, sample: Batch) -> dict[str, Any]:
+def dropout_in_calls(engine: Engine, sample: Batch) -> dict[str, Any]:
+    """The rest of an identity's "dropout", which needs an engine that has started. All ranks must call this."""
+    with engine.scorer() as model, torch.no_grad(), evaluating(model), eagerly(), _DropoutCalls() as calls:
+        call_model(model, sample[:2].to(engine.launch.device).x)
+    return {"rates in calls": sorted(calls.rates - {0})}
+
+
+def _describe_network(model: nn.Module) -> dict[str, Any]:
     layers = " ".join(type(module).__name__ for module in model.modules())
     in_eval_mode = " ".join(name for name, module in model.named_modules() if not module.training)
     return {
@@ -73,7 +81,7 @@ def _describe_network(model: nn.Module, sample: Batch) -> dict[str, Any]:
             "checksum of layer types": zlib.crc32(layers.encode()),
         },
         "checksum of the layers in eval mode": zlib.crc32(in_eval_mode.encode()),
-        "dropout": _dropout_rates(model, sample),
+        "dropout": _dropout_rates(model),
     }
 
 
@@ -149,17 +157,14 @@ def _task_options(task: Task) -> dict[str, Any]:
     }
 
 
-def _dropout_rates(model: nn.Module, sample: Batch) -> dict[str, Any]:
+def _dropout_rates(model: nn.Module) -> dict[str, Any]:
     """Outputs in eval mode do not show them, and those in training mode differ from one device to the next."""
-    rates: dict[str, Any] = {
+    return {
         f"{name}.{key}".lstrip("."): value
         for name, module in model.named_modules()
         for key, value in vars(module).items()
         if isinstance(value, float) and value and ("drop" in key or (key == "p" and "Drop" in type(module).__name__))
     }
-    with torch.no_grad(), evaluating(model), eagerly(), _DropoutCalls() as calls:
-        call_model(model, sample[:2].to(next(model.parameters()).device).x)
-    return rates | {"rates in calls": sorted(calls.rates - {0})}
 
 
 class _DropoutCalls(TorchFunctionMode):

@@ -1,24 +1,19 @@
 """Joins the ranks that were launched, and makes sure that they are what was asked for."""
 
 import os
+import re
 from functools import cache
 from typing import Any
 
 import psutil
 import torch
-from accelerate import (
-    Accelerator,
-    DistributedDataParallelKwargs,
-    DistributedType,
-    FullyShardedDataParallelPlugin,
-    InitProcessGroupKwargs,
-    PartialState,
-)
+from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
 from accelerate.utils import is_deepspeed_available, parse_flag_from_env
 
 from mtrobust.core.batch import ceil_div
 from mtrobust.core.ranks import Ranks
 from mtrobust.errors import InputError
+from mtrobust.training.machine import choose_network_interface, require_usable_gpus
 
 __all__ = ["Launch", "join_launch", "pick_sample_parallel"]
 
@@ -37,15 +32,21 @@ class Launch(Ranks):
     """This process's place in the job that Accelerate launched."""
 
     def __init__(self) -> None:
+        require_usable_gpus()
+        choose_network_interface()
         self.accelerator = _start_accelerator()
         self.device: torch.device = self.accelerator.device
         _refuse_missing_ranks(self.accelerator.num_processes)
         super().__init__(self.accelerator.process_index, self.accelerator.num_processes)
+        self.in_background = Ranks(self.rank, self.n_ranks)  # for the thread that writes
+        # Accelerate drops FSDP on CPU ranks without a word.
+        self.uses_fsdp = parse_flag_from_env("ACCELERATE_USE_FSDP") and torch.distributed.is_initialized()
+        self.accumulation = _accumulation_flag()
 
 
 @cache
 def join_launch() -> Launch:
-    """Process groups are made once, however many trainers a script runs."""
+    """Join the other ranks. `Trainer` does so itself; call it earlier to build a model under `zero.Init`."""
     return Launch()
 
 
@@ -70,10 +71,6 @@ def _start_accelerator() -> Accelerator:
         from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
         unset_hf_deepspeed_config()  # or from now on `from_pretrained` would partition its models all the same
-    if parse_flag_from_env("ACCELERATE_USE_FSDP") and accelerator.distributed_type == DistributedType.MULTI_CPU:
-        # Accelerate drops FSDP on CPU without a word, although its FSDP2 path works there.
-        PartialState().distributed_type = accelerator.state.distributed_type = DistributedType.FSDP
-        accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin()
     return accelerator
 
 
@@ -99,3 +96,15 @@ def _refuse_missing_ranks(n_ranks: int) -> None:
             "`accelerate launch` was asked for several processes and started one. "
             "Give it --multi_gpu in place of --cpu; that works without a GPU too"
         )
+
+
+def _accumulation_flag() -> int | None:
+    """That of `accelerate launch`, which passes it on to DeepSpeed alone."""
+    parent = psutil.Process().parent() if "ACCELERATE_MIXED_PRECISION" in os.environ else None
+    words = parent.cmdline() if parent else []
+    starts = [place for place, word in enumerate(words) if re.search(r"(^|accelerate-|commands\.)launch$", word)]
+    if not starts or not any(re.match(r"--gradient.accumulation.steps", word) for word in words):
+        return None
+    from accelerate.commands.launch import launch_command_parser
+
+    return launch_command_parser().parse_args(words[starts[0] + 1 :]).gradient_accumulation_steps

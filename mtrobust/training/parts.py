@@ -1,10 +1,12 @@
 """The parts that the trainer's loop works with, made from what the user gave. Each saves its own state."""
 
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from mtrobust.core.batch import map_tensors
 from mtrobust.core.criteria import TaskCriterion
 from mtrobust.data.mixture import Mixture
 from mtrobust.data.source import Loaded, Loading
@@ -15,6 +17,8 @@ from mtrobust.training.callbacks import Callbacks
 from mtrobust.training.checkpoints import Part, Position
 from mtrobust.training.config import TrainConfig
 from mtrobust.training.engines import Engine
+from mtrobust.training.frozen import Frozen
+from mtrobust.training.initial import InitialWeights
 from mtrobust.training.meter import Meter
 from mtrobust.training.optimizers import AdamW, OptimizerFactory, make_optimizer
 from mtrobust.training.probe import Probe
@@ -56,12 +60,19 @@ class Parts:
         self.probe = Probe(engine, robust, criterion, data.samples)
         self._step = Step(engine, robust, self.balancer, self.meter, loading.grid, self.config, loading.least_rows)
 
-    def start_engine(self, state: Mapping[str, Any], scheduler: SchedulerFactory | None) -> None:
-        """With the weights of `state`, if it has any: they are loaded before they are sharded."""
-        if "model" in state:
-            self.engine.model.load_state_dict(state["model"])
-        self.engine.start(self.optimizer)
+    def start_engine(self, initial: InitialWeights, scheduler: SchedulerFactory | None) -> list[str]:
+        """With the weights that the script gives the model. Returns the names of any that were drawn at random."""
+        engine, launch = self.engine, self.engine.launch
+        unfilled = launch.exchange(initial.unfilled)[0]
+        engine.start(self.optimizer, unfilled, self.robust.site.module(engine.model))
+        with launch.together():
+            given = initial.from_files(engine.model_state(), engine.state_names)
+            drawn = [name for name in unfilled if name not in given]
+            if given or drawn:
+                engine.load(chain(given.items(), initial.drawn(drawn, self.config.seed)))
+        self.frozen = Frozen(engine, initial.files.values())
         self.schedule = Schedule(self.optimizer, scheduler, self.config)
+        return [name for name in drawn if name in engine.state_names]
 
     def train_step(self, loaded: Loaded) -> None:
         self.schedule.move_to(self.position.step)
@@ -70,20 +81,36 @@ class Parts:
         self.average.update(self.position.step)
 
     def state_dict(self) -> dict[str, Any]:
-        """Whole on rank 0."""
-        state = {"model": self.engine.model_state(), "optimizer": self.engine.optimizer_state()}
+        """This rank's part. The weights and their optimiser's state and average are not copied."""
+        engine, left_out = self.engine, self.frozen.still_left_out()
+        stored = set(engine.state_names.values()) - left_out.keys()
+        with engine.launch.together():
+            state = {
+                "model": {name: local for name, local in engine.tensors().items() if name in stored},
+                "frozen": left_out,
+                "optimizer": engine.optimizer_state(),
+                "average": self.average.state_dict(),
+            }
         for name, part in self._by_name().items():
-            with self.engine.launch.together():
-                state[name] = part.state_dict()
+            with engine.launch.together():
+                state[name] = map_tensors(Tensor.clone, part.state_dict())
         return state | {"probe": self.probe.take()}
 
+    def load_weights(self, state: Mapping[str, Any]) -> list[str]:
+        """If it has any. Returns how the frozen weights that it left out have changed."""
+        with self.engine.launch.together():
+            if "model" in state:
+                self.engine.load(state["model"].items())
+        return self.frozen.resume(state.get("frozen", {}))
+
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """After `start_engine`. A part that it lacks stays as it is."""
+        """All but the weights. A part that it lacks stays as it is."""
         with self.engine.launch.together():
             self.engine.load_optimizer_state(state.get("optimizer", {}))
+            self.average.load_state_dict(state.get("average", {}))
             for name, part in self._by_name().items():
                 if name in state:
-                    part.load_state_dict(state[name])
+                    part.load_state_dict(map_tensors(Tensor.clone, state[name]))  # or the file would stay open
 
     def take_row(self) -> dict[str, float]:
         """The steps' readings since the last row, and the learning rates."""
@@ -101,6 +128,5 @@ class Parts:
             "data": self.mixture,
             "schedule": self.schedule,
             "replicated": self.replicated,
-            "average": self.average,
             "callbacks": self.callbacks,
         }

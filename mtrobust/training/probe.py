@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mtrobust.core.batch import Batch, map_tensors, slices, tensors_in
+from mtrobust.core.batch import Batch, ceil_div, map_tensors, slices, tensors_in
 from mtrobust.core.criteria import ABSENT, TaskCriterion
 from mtrobust.core.grid import Grid
 from mtrobust.core.modes import Model, call_model, eagerly, evaluating
@@ -36,11 +36,11 @@ class Probe:
         self, engine: Engine, robust: RobustLoss, criterion: TaskCriterion, samples: Mapping[str, Batch]
     ) -> None:
         """Make it before the engine starts."""
-        self.engine, self.criterion = engine, criterion
+        self.engine, self.robust, self.criterion = engine, robust, criterion
         self.samples = {name: robust.weighted(batch, Grid()) for name, batch in samples.items()}
-        self._moves = {
-            name: _moves(engine.model, robust, batch) for name, batch in samples.items() if not robust.is_plain
-        }
+        self._unweighted = samples
+        self._moves: dict[str, Any] = {}  # these two are found at the job's first probe, by set
+        self._is_random: dict[str, bool] = {}
         # An engine adds attributes of its own.
         self._own_names = {module: {*vars(module), *dir(type(module))} for module in engine.model.modules()}
         self._first_attributes: list[Any] | None = None
@@ -49,8 +49,12 @@ class Probe:
     def take(self) -> dict[str, Any]:
         """As JSON. All ranks must call this, first before the job's first step."""
         device = self.engine.launch.device
-        hardware = f"{torch.backends.cpu.get_cpu_capability()}, {torch.__version__}" if device.type == "cpu" else None
+        is_exact = device.type == "cpu" and not (self.engine.shards_parameters and self.engine.network.narrow_weights)
+        hardware = f"{torch.backends.cpu.get_cpu_capability()}, {torch.__version__}" if is_exact else None
         with self.engine.scorer() as scorer, torch.no_grad(), evaluating(scorer), eagerly():
+            for name, batch in self._unweighted.items():
+                if name not in self._moves and not self.robust.is_plain:
+                    self._moves[name] = _moves(scorer, self.robust, batch[:2].to(device))
             sets = {name: self._reading(scorer, name, batch.to(device)) for name, batch in self.samples.items()}
         attributes = [_attributes(module, names) for module, names in self._own_names.items()]
         self._first_attributes = self._first_attributes or attributes
@@ -70,26 +74,30 @@ class Probe:
                 yield from _task_changes(task, before["tasks"][task], now["tasks"][task], allowed)
 
     def _reading(self, model: Model, name: str, batch: Batch) -> dict[str, Any]:
-        def outputs_of(rows: slice) -> list[Tensor]:
-            return self.criterion.split_output(call_model(model, batch[rows].x))
+        """The ranks share out the rows, as training waits for this, and a sharded model is gathered for each call."""
+        launch, chunks = self.engine.launch, [batch[rows] for rows in slices(len(batch), 2)]
 
-        first, *others = slices(len(batch), 2)
+        def outputs_of(chunk: Batch) -> list[Tensor]:
+            return self.criterion.split_output(call_model(model, chunk.x))
+
+        turns = range(ceil_div(len(chunks), launch.n_ranks))
+        first, *others = [chunks[(turn * launch.n_ranks + launch.rank) % len(chunks)] for turn in turns]
         outputs = outputs_of(first)
-        again = self._sketches(outputs_of(first), batch[first])
-        parts = [
-            self._sketches(outputs, batch[first]),
-            *(self._sketches(outputs_of(own), batch[own]) for own in others),
-        ]
+        own = [self._sketches(outputs, first), *(self._sketches(outputs_of(chunk), chunk) for chunk in others)]
+        if name not in self._is_random:
+            again = self._sketches(outputs_of(first), first)
+            gaps = [_distance(again[task]["outputs"], own[0][task]["outputs"]) for task in again]
+            self._is_random[name] = any(gap > _SAME_CPU / 10 for gap in gaps)
+        parts = [part for turn in zip(*launch.exchange(own), strict=True) for part in turn][: len(chunks)]
+
         tasks: dict[str, Any] = {}
-        for task, output, target in zip(
-            self.criterion.tasks, outputs, self.criterion.targets(batch[first].y), strict=True
-        ):
-            tasks[task.name] = {key: [v for part in parts for v in part[task.name][key]] for key in again[task.name]}
+        for task, output, target in zip(self.criterion.tasks, outputs, self.criterion.targets(first.y), strict=True):
+            tasks[task.name] = {key: [v for part in parts for v in part[task.name][key]] for key in own[0][task.name]}
             tasks[task.name]["has_steady_loss"] = self._is_steady(name, task, output, target)
         rows = Sketch(1)
         for tensor in tensors_in((batch.x, batch.y)):
             rows.add(tensor, 0)
-        is_random = any(_distance(again[t]["outputs"], parts[0][t]["outputs"]) > _SAME_CPU / 10 for t in again)
+        is_random = self._is_random[name]
         return {"rows": rows.to_json(), "moves": self._moves.get(name), "is_random": is_random, "tasks": tasks}
 
     def _is_steady(self, set_name: str, task: Task, output: Tensor, target: Any) -> bool:
@@ -146,9 +154,8 @@ def _distance(old: list[float], new: list[float]) -> float:
     return float((after - before).square().mean().sqrt() / (before.square().mean().sqrt() + _LEAST_SIZE))
 
 
-def _moves(model: nn.Module, robust: RobustLoss, sample: Batch) -> dict[str, Any]:
+def _moves(model: nn.Module, robust: RobustLoss, batch: Batch) -> dict[str, Any]:
     """A sketch of what may move, and of the moves and costs of a user's own cost or sampler."""
-    batch = sample[:2].to(next(model.parameters()).device)
     device, dtype, found = batch.labelled.device, robust.lam.dtype, []
     for adversary in robust.adversaries(model, batch):
         mask = adversary.feature_mask(batch)

@@ -1,42 +1,41 @@
-"""A run's folder: who may write to it, which run it holds, and its checkpoints."""
+"""A run's folder: who may write to it, and which run it holds."""
 
 import json
 import os
 import secrets
+import shutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from mtrobust.console import say
-from mtrobust.errors import InputError
+from mtrobust.core.ranks import Ranks
+from mtrobust.errors import InputError, TrainingError
+from mtrobust.locking import acquire_unless_held, lease_on
 from mtrobust.records import read_run
-from mtrobust.storage import FORMAT_VERSION, DamagedFile, load_tensors, replacing
-from mtrobust.training.checkpoints import write_checkpoint
+from mtrobust.storage import FORMAT_VERSION, replacing, writing
+from mtrobust.training.checkpoint_folder import CheckpointFolder
 
-__all__ = ["RunFolder"]
+__all__ = ["RunFolder", "require_shared"]
 
 Changes = Callable[[dict[str, Any]], Sequence[str]]  # how this run differs from that of a record
-_KEPT_CHECKPOINTS = 2
 _OUTPUTS = ("metrics.jsonl", "model.safetensors", "checkpoints", "best", "evaluation.json")
 
 
 class RunFolder:
-    """Only rank 0 writes."""
+    """Rank 0 claims it, and writes its record."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._lock = FileLock(path / ".lock", blocking=False)
+        self.checkpoints = CheckpointFolder(path / "checkpoints")
+        self._lease = lease_on(path / ".lease")
 
     def claim(self, identity: Mapping[str, Any], changes: Changes) -> dict[str, Any]:
         """Lock the folder and return its run's record. A folder that holds any other run is refused, untouched."""
         self._existing(changes)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire()
-        except Timeout:
-            raise InputError(f"another job is writing to {self.path}") from None
+            if not acquire_unless_held(self._lease):
+                raise InputError(f"another job is writing to {self.path}")
         except OSError as error:
             raise InputError(f"cannot write to {self.path}: {error}") from None
         record = self._existing(changes)  # again, now that nobody else can start one
@@ -49,8 +48,13 @@ class RunFolder:
     def has_record(self) -> bool:
         return (self.path / "run.json").exists()
 
+    def require_held(self) -> None:
+        """A job that was suspended for longer than its lease may wake to find another in its place."""
+        if self._lease.compromise is not None and self._lease.compromise.reason == "owner-changed":
+            raise TrainingError(f"another job has taken over {self.path}, so this one stops")
+
     def release(self) -> None:
-        self._lock.release()
+        self._lease.release()
 
     def write_record(self, record: Mapping[str, Any]) -> None:
         with replacing(self.path / "run.json") as scratch:
@@ -65,37 +69,6 @@ class RunFolder:
                 "Choose another output folder, or repeat that run's command to resume it"
             )
 
-    def save_checkpoint(self, state: Mapping[str, Any], run_id: str) -> Path:
-        path = self.path / "checkpoints" / f"step-{state['position']['step']:09d}.safetensors"
-        write_checkpoint(path, state, run_id)
-        # The hidden files are what killed saves left behind.
-        for old in [*self.checkpoints()[_KEPT_CHECKPOINTS:], *self.path.glob("checkpoints/.*")]:
-            old.unlink()
-        return path
-
-    def newest_checkpoint(self, run_id: str) -> Path | None:
-        """The newest one that is whole. Damaged ones before it are set aside, not deleted."""
-        damaged: dict[Path, DamagedFile] = {}
-        for path in self.checkpoints():
-            try:
-                _, record = load_tensors(path)
-            except DamagedFile as error:
-                damaged[path] = error
-                continue
-            if record["run_id"] != run_id:
-                raise InputError(f"{path} belongs to run {record['run_id']}, but {self.path} holds run {run_id}")
-            for bad, cause in damaged.items():
-                say(f"{cause}; falling back to {path.name}")
-                bad.rename(bad.with_suffix(".damaged"))
-            return path
-        if damaged:
-            causes = "; ".join(map(str, damaged.values()))
-            raise InputError(f"no checkpoint is usable: {causes}. Remove them to start again from step 0")
-        return None
-
-    def checkpoints(self) -> list[Path]:
-        return sorted(self.path.glob("checkpoints/step-*.safetensors"), reverse=True)
-
     def _existing(self, changes: Changes) -> dict[str, Any] | None:
         if not self.has_record():
             if found := [name for name in _OUTPUTS if (self.path / name).exists()]:
@@ -104,3 +77,19 @@ class RunFolder:
         record = read_run(self.path)
         self.refuse(changes(record))
         return record
+
+
+def require_shared(folder: Path, ranks: Ranks) -> None:
+    """Rank 0 must see what each rank writes there. All ranks must call this."""
+    if ranks.n_ranks == 1:
+        return
+    marks = folder / ranks.exchange(f".ranks-{secrets.token_hex(4)}")[0]
+    try:
+        with ranks.together(), writing(folder):
+            marks.mkdir(parents=True, exist_ok=True)
+            (marks / str(ranks.rank)).touch()
+        seen = ranks.on_main(lambda: os.listdir(marks))
+    finally:
+        shutil.rmtree(marks, ignore_errors=True)
+    if unseen := [rank for rank in range(ranks.n_ranks) if str(rank) not in seen]:
+        raise InputError(f"ranks 0 and {unseen[0]} do not share {folder}: choose a folder on a shared file system")

@@ -5,8 +5,11 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+
+from mtrobust.training.machine import torchrun_process
+from mtrobust.training.reprieve import reprieving
 
 __all__ = ["BY_FILE", "StopRequests"]
 
@@ -28,8 +31,10 @@ class StopRequests:
     def listening(self) -> Iterator[None]:
         may_listen = threading.current_thread() is threading.main_thread()
         previous = {number: signal.signal(number, self._on_signal) for number in _SIGNALS if may_listen}
+        launcher = torchrun_process() if may_listen and os.environ.get("LOCAL_RANK") == "0" else None
         try:
-            yield
+            with nullcontext() if launcher is None else reprieving(launcher):
+                yield
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler)

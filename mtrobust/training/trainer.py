@@ -5,6 +5,8 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -27,11 +29,11 @@ from mtrobust.training.callbacks import Callback, Callbacks
 from mtrobust.training.checks import configured_loss, full_precision_dtype, try_out
 from mtrobust.training.config import TrainConfig
 from mtrobust.training.engines import make_engine
-from mtrobust.training.export import MODEL_FILE, describe_model
-from mtrobust.training.identity import agreed_identity
+from mtrobust.training.export import MODEL_FILE, describe_model, save_in_own_format
+from mtrobust.training.identity import agreed_identity, dropout_in_calls
+from mtrobust.training.initial import InitialWeights, WeightFiles
 from mtrobust.training.journal import Journal
 from mtrobust.training.launch import join_launch, pick_sample_parallel
-from mtrobust.training.migrations import changed_weights
 from mtrobust.training.optimizers import OptimizerFactory
 from mtrobust.training.parts import Parts
 from mtrobust.training.run import Run
@@ -40,7 +42,7 @@ from mtrobust.training.schedule import SchedulerFactory
 from mtrobust.training.selection import is_maximised
 from mtrobust.training.stopping import BY_FILE, StopRequests
 from mtrobust.training.validation import Validator
-from mtrobust.training.warm_start import start_from, task_states
+from mtrobust.training.warm_start import start_from
 
 __all__ = ["Result", "Trainer"]
 
@@ -64,6 +66,7 @@ class Trainer:
         optimizer: Maps the model to its optimiser, in place of the config's AdamW.
         scheduler: Maps the optimiser and the number of steps to a scheduler, in place of the config's schedule.
         callbacks: Called at the start, each step, validation and checkpoint, and the end.
+        weights: A safetensors file or folder, or one for each submodule by name. Each rank reads only its part.
         description: JSON that is stored with the exported model, such as what its preprocessing needs.
         weighting: Any module from the tasks' losses to one number, in place of the config's.
         geometry: `cost`, `sampler`, `perturb`, `fixed` and `bounds`, as `RobustLoss` takes them.
@@ -80,6 +83,7 @@ class Trainer:
         optimizer: OptimizerFactory | None = None,
         scheduler: SchedulerFactory | None = None,
         callbacks: Sequence[Callback] = (),
+        weights: WeightFiles = None,
         description: Mapping[str, Any] | None = None,
         weighting: nn.Module | None = None,
         **geometry: Any,
@@ -97,6 +101,7 @@ class Trainer:
         self.grid = make_grid(self.launch, sample)
         self.engine = make_engine(model, self.launch, config)
         self.model = self.engine.model
+        self._initial = InitialWeights(self.model, weights)
         self._layout = Layout(self.model.forward, self.criterion, dtype, inputs, self.robust.site.name)
         self._journal, self._run = Journal(config, self.launch), Run(config, self.launch)
         self._started = False
@@ -122,10 +127,13 @@ class Trainer:
             raise InputError("this Trainer has already run; make a new model and Trainer to run or resume again")
         stop, identity = StopRequests(watches_file=self.launch.is_main), self._prepare(train, validation)
         with self._run.claimed(identity, self._data.by_role), stop.listening():
-            self._restore()
+            self._started = True
+            has_resumed = self._run.restore(self.parts)
             if self._run.has_finished:
                 return self._show(f"the run in {self.config.output} has already finished")
-            self._run.begin()
+            if has_resumed:
+                self._journal.say(f"resuming from step {self.step}")
+            self._run.begin(self.parts)
             with self._journal.tracking(self._run.id, self.parts, self.grid, self._data.summary):
                 request = self._train(stop)
                 self._conclude()
@@ -133,9 +141,8 @@ class Trainer:
                 self._run.finish(self.parts.position.row, self._last_probe)
                 return self._show(f"the model is in {self.config.output / MODEL_FILE}")
             self._journal.warn(f"saved and stopped at step {self.step}; the same command goes on from there")
-            if request == BY_FILE:
-                self.launch.on_main(stop.confirm_saved)
             if request:
+                self.launch.on_main(stop.confirm_saved)
                 raise SystemExit(0 if request == BY_FILE else 128 + request)
             return self._result()
 
@@ -155,6 +162,17 @@ class Trainer:
             print_metrics(title, metrics)
         return metrics
 
+    def save_pretrained(self, folder: str | PathLike[str], module: nn.Module | None = None) -> None:
+        """Write a Hugging Face or PEFT `module` of the model, or else the model, in its own format.
+
+        All ranks must call it, after `fit` or in a callback.
+        """
+        if not self._started:
+            raise InputError("call fit before save_pretrained")
+        with self.parts.average.applied():
+            module = self.model if module is None else module
+            save_in_own_format(Path(folder), module, self.engine, self.parts.frozen.pretrained())
+
     def log(self, values: Mapping[str, Any]) -> None:
         """For a callback: put these numbers in the next row. Rank 0's count."""
         if "step" in values:
@@ -167,7 +185,7 @@ class Trainer:
 
     def _train(self, stop: StopRequests) -> int:
         """Run until done or asked to stop, and return the request."""
-        config, parts, request = self.config, self.parts, 0
+        config, parts, writer, request = self.config, self.parts, self._run.writer, 0
         progress = Progress(self.step, config.steps, self.launch.device, self._journal.is_shown)
         saved_at = time.monotonic()
         self._call("on_start")
@@ -178,13 +196,15 @@ class Trainer:
                 progress.advance(loaded.share.n_rows)
                 self._call("on_step")
                 self._report(progress)
-                overdue = time.monotonic() - saved_at > 60 * config.checkpoint_minutes
-                request, overdue_anywhere = self.launch.highest([stop.pending(), overdue])
-                if request or self._is_over() or overdue_anywhere or self._is_due(config.checkpoint_every):
-                    self._save()
+                is_late = time.monotonic() - saved_at > 60 * config.checkpoint_minutes
+                request, overdue, has_failed = self.launch.highest([stop.pending(), is_late, writer.has_failed])
+                is_last = bool(request or has_failed) or self._is_over()
+                if is_last or overdue or self._is_due(config.checkpoint_every):
+                    self._save(waits=is_last or self._callbacks.watch_checkpoints)
                     saved_at = time.monotonic()
         if parts.position.is_stopped and self.step:
             self._report_a_late_stop(progress)
+        writer.wait()
         return request
 
     def _report(self, progress: Progress) -> None:
@@ -229,18 +249,19 @@ class Trainer:
             return
         self.parts.schedule.after_validation(row[name])
         if self.parts.position.best.consider(row[name], self._is_maximised, self.step):
-            self._export("best")
+            self._export("best", waits=self._callbacks.exist)  # one may read it
 
-    def _save(self) -> None:
+    def _save(self, waits: bool = True) -> None:
         self._journal.flush()
-        self._call("on_checkpoint", self._run.save_checkpoint(self.parts.state_dict()))
+        if path := self._run.save_checkpoint(self.parts.state_dict(), waits):
+            self._call("on_checkpoint", path)
 
     def _conclude(self) -> None:
         """Export and test a run that is done, and tell the callbacks in any case."""
         position, name = self.parts.position, self.config.best_metric
         if is_done := self._is_done():
             self.parts.average.adopt()
-            self._export(".")
+            self._export(".", waits=True)
             self._last_probe = self.parts.probe.take()  # before a callback can load other weights
             if name in position.row and self._data.validation and position.best.value is None:
                 raise TrainingError(f"{name} was never finite, so there is no best/. The last model has been exported")
@@ -267,7 +288,6 @@ class Trainer:
             self.description = {**self.description, **data.description}
             if robust.site.fixed is None:
                 robust.site.fixed = data.fixed
-            self._can_be_shifted = try_out(self.model, robust, self.criterion, data)
             sets = [name for name in data.validation if name != UNNAMED]
             self._is_maximised = is_maximised(
                 config, self.criterion.tasks, sets, self._validator.audits, self._callbacks.exist
@@ -285,31 +305,20 @@ class Trainer:
             )
             self.config = self.parts.config
         identity = agreed_identity(self.parts, data, self._make_scheduler, self.description)
+        drawn = self.parts.start_engine(self._initial, self._make_scheduler)
+        with launch.together():
+            self._can_be_shifted = try_out(self.engine, robust, self.criterion, data)
+        identity["dropout"] |= dropout_in_calls(self.engine, next(iter(data.samples.values())))
         if config.init_from is not None and not has_progress:
-            with launch.together():
-                for note in start_from(config.init_from, self.parts, identity):
-                    self._journal.warn(note)
+            for note in start_from(config.init_from, self.parts, identity):
+                self._journal.warn(note)
+        elif drawn and not has_progress:
+            self._journal.say(f"{len(drawn):,} tensors of the meta device, such as {drawn[0]}, start at random")
         return identity
 
-    def _restore(self) -> None:
-        """Start the engine, from what the folder holds. A run that computed something else is refused."""
-        parts, state = self.parts, self._run.stored_state()
-        self._started = True
-        parts.start_engine(state, self._make_scheduler)
-        changes, probe = changed_weights(state, self.weighting), parts.probe.take()
-        if state.get("probe"):
-            changes += parts.probe.changes(state["probe"], probe)
-        self.launch.on_main(lambda: self._run.folder.refuse(changes))
-        parts.load_state_dict(state)
-        if state and not self._run.has_finished:
-            self._journal.say(f"resuming from step {self.step}")
-
-    def _export(self, subfolder: str) -> None:
+    def _export(self, subfolder: str, waits: bool) -> None:
         record = describe_model(self.model, self.criterion.tasks, self.description)
-        record |= {"step": self.step, "rho": self.config.radii}
-        record["task_states"] = task_states(self._run.identity, self.parts.replicated.state_dict())
-        with self.parts.average.applied():
-            self._run.export(subfolder, self.engine.model_state(), record)
+        self._run.export(subfolder, self.parts, record, waits)
 
     def _call(self, hook: str, *arguments: Any) -> None:
         if self._callbacks.exist:

@@ -2,5 +2,5 @@
 compute_environment: LOCAL_MACHINE
 distributed_type: MULTI_GPU
 num_machines: 1
-num_processes: 2
+num_processes: auto  # one for each GPU
 mixed_precision: "no"

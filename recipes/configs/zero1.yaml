@@ -2,7 +2,7 @@
 compute_environment: LOCAL_MACHINE
 distributed_type: DEEPSPEED
 num_machines: 1
-num_processes: 2
+num_processes: auto  # one for each GPU
 mixed_precision: "no"
 deepspeed_config:
   zero_stage: 1

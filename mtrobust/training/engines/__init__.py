@@ -18,7 +18,7 @@ def make_engine(model: nn.Module, launch: Launch, config: TrainConfig) -> Engine
         from mtrobust.training.engines.zero import ZeroEngine
 
         return ZeroEngine(model, launch, config)
-    if kind == DistributedType.FSDP:
+    if launch.uses_fsdp:
         from mtrobust.training.engines.fsdp import FsdpEngine
 
         return FsdpEngine(model, launch, config)

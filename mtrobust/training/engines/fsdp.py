@@ -1,41 +1,56 @@
 """FSDP2."""
 
-import copy
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from accelerate.utils import parse_flag_from_env
 from torch import Tensor, nn
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy
-from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy, transformer_auto_wrap_policy
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor
 
+from mtrobust.core.batch import ceil_div, map_tensors, tensors_in
+from mtrobust.core.pieces import Local, Piece
 from mtrobust.errors import InputError
 from mtrobust.training.config import TrainConfig
 from mtrobust.training.engines.base import Engine
+from mtrobust.training.engines.blocks import find_blocks
 from mtrobust.training.launch import Launch
 
 __all__ = ["FsdpEngine"]
 
 
 class FsdpEngine(Engine):
+    """It reads the config as `accelerate launch` passes it on, since Accelerate itself drops FSDP on CPU ranks."""
+
     shards_parameters = shards_optimizer = True
 
     def __init__(self, model: nn.Module, launch: Launch, config: TrainConfig) -> None:
         super().__init__(model, launch, config)
         self.name = "FSDP2"
-        plugin = launch.accelerator.state.fsdp_plugin
-        if plugin.fsdp_version != 2:
-            raise InputError(f"the trainer needs fsdp_version 2, found {plugin.fsdp_version}")
-        if isinstance(plugin.cpu_offload, CPUOffloadPolicy):
-            raise InputError("the trainer does not offload FSDP2's parameters: set fsdp_offload_params to false")
+        if (version := os.environ.get("FSDP_VERSION", "1")) != "2":
+            raise InputError(f"the trainer needs fsdp_version 2, found {version}")
+        for option in ("offload_params", "activation_checkpointing_offload"):
+            if parse_flag_from_env(f"FSDP_{option.upper()}"):
+                raise InputError(f"the trainer does not offload under FSDP2: set fsdp_{option} to false")
+        if "FSDP_IGNORED_MODULES" in os.environ:
+            raise InputError("the trainer shards every module: remove fsdp_ignored_modules")
         if launch.accelerator.parallelism_config is not None:
             raise InputError(
                 "the trainer lays out the ranks itself: remove parallelism_config, and use sample_parallel"
             )
-        plugin.mixed_precision_policy = MixedPrecisionPolicy()
-        plugin.cpu_ram_efficient_loading = False  # every rank already holds the weights
+        if scalars := [name for name, parameter in self.model.named_parameters() if parameter.dim() == 0]:
+            raise InputError(f"FSDP2 cannot shard the scalar {scalars[0]}: give it the shape [1], or use ZeRO 3")
+        if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
+            raise InputError("the model is already sharded; the trainer does that itself")
+        self.recomputes |= parse_flag_from_env("FSDP_ACTIVATION_CHECKPOINTING")
+        self.block_classes = os.environ.get("FSDP_TRANSFORMER_CLS_TO_WRAP", "").replace(",", " ").split()
+        self._gather = _Gather()
 
     @contextmanager
     def scorer(self) -> Iterator[nn.Module]:
@@ -43,26 +58,40 @@ class FsdpEngine(Engine):
             yield scorer
         if self._replica is None:
             # A forward pass with no backward leaves the root's parameters gathered, and stale after the next step.
-            self.forget_gathered()
+            self.after_writing()
 
-    def forget_gathered(self) -> None:
+    def after_writing(self) -> None:
         for module in self.network.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()
 
     def _prepare(self) -> Any:
-        self._make_contiguous()
-        state = self.launch.accelerator.state
-        asked = state.fsdp_plugin
-        plugin = state.fsdp_plugin = copy.copy(asked)  # preparing writes this model's classes into it
-        is_by_size = getattr(asked.auto_wrap_policy, "func", asked.auto_wrap_policy) is size_based_auto_wrap_policy
-        if is_by_size and getattr(self.network, "_no_split_modules", None):
-            # By size, a Hugging Face model's list of blocks would be wrapped, and its tied weights parted.
-            plugin.auto_wrap_policy = transformer_auto_wrap_policy
-        try:
-            return self.launch.accelerator.prepare(self.network, self.optimizer)[0]
-        finally:
-            state.fsdp_plugin = asked
+        mesh, given = _mesh(self.launch.device.type), list(self.model.parameters())
+        reshards = os.environ.get("FSDP_RESHARD_AFTER_FORWARD", "true").lower() != "false"
+        for block in find_blocks(self.model, self.block_classes):
+            block.register_forward_hook(_without_views)
+            self._shard(block, mesh, reshards).set_custom_all_gather(self._gather)
+        self._shard(self.network, mesh, reshards=False)  # its backward pass is the next thing to run
+        self.network.register_forward_pre_hook(self._before_pass, prepend=True)
+        sharded = dict(zip(given, self.model.parameters(), strict=True))
+        for group in self.optimizer.param_groups:
+            group["params"] = [sharded[parameter] for parameter in group["params"]]
+        return self.network
+
+    def _shard(self, unit: nn.Module, mesh: DeviceMesh, reshards: bool) -> Any:
+        """Only this unit is ever whole on the device."""
+        wholes = [parameter for parameter in unit.parameters() if not isinstance(parameter, DTensor)]
+        for parameter in wholes:
+            self._place(parameter)
+        fully_shard(unit, mesh=mesh, reshard_after_forward=reshards)
+        for parameter in wholes:  # the optimiser still holds them
+            parameter.data = parameter.new_empty(0)
+        return unit
+
+    def _before_pass(self, *_: Any) -> None:
+        if (dtype := self.network.sharded_pass_dtype()) != self._gather.dtype:
+            self.after_writing()
+            self._gather.dtype = dtype
 
     @contextmanager
     def _micro_batch(self, last: bool) -> Iterator[None]:
@@ -71,12 +100,47 @@ class FsdpEngine(Engine):
     def _whole(self, tensor: Tensor) -> Tensor:
         return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
-    def _shard(self, parameter: Tensor) -> Tensor:
-        tensor = parameter.detach()
-        return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    def _local(self, tensor: Tensor) -> Local:
+        if not isinstance(tensor, DTensor):
+            return tensor.detach()
+        n_each = ceil_div(len(tensor), self.launch.n_ranks) * tensor.shape[1:].numel()
+        return Piece(tensor.to_local().detach().view(-1), min(self.launch.rank * n_each, tensor.numel()), tensor.shape)
 
-    def _like(self, parameter: Tensor, whole: Tensor) -> Tensor:
-        if not isinstance(parameter, DTensor):
-            return super()._like(parameter, whole)
-        whole = whole.to(self.launch.device, copy=True, memory_format=torch.contiguous_format)
-        return distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)
+
+class _Gather:
+    """Sends float32 weights in the type that the pass casts them to.
+
+    FSDP2's own mixed precision is fixed for good, and some of our passes need float32.
+    """
+
+    dtype: torch.dtype | None = None
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False) -> Any:
+        all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed in torch 2.13
+        if self.dtype is None or input_tensor.dtype != torch.float32:
+            return all_gather(output_tensor, input_tensor, group=group, async_op=async_op)
+        received = torch.empty_like(output_tensor, dtype=self.dtype)
+        all_gather(received, input_tensor.to(self.dtype), group=group)
+        output_tensor.copy_(received)
+        return None
+
+
+@cache
+def _mesh(device_type: str) -> DeviceMesh:
+    """Left to itself, FSDP2 takes the device that torch was built for, present or not."""
+    assert dist.group.WORLD is not None
+    return DeviceMesh.from_group(dist.group.WORLD, device_type)
+
+
+def _without_views(_: nn.Module, __: Any, output: Any) -> Any:
+    """An operation in place on a view drops the hook by which FSDP2 gathers for the backward pass."""
+
+    def is_at_risk(tensor: Tensor) -> bool:
+        return tensor.requires_grad and tensor._base is not None
+
+    if not any(map(is_at_risk, tensors_in(output))):
+        return output
+    return map_tensors(lambda tensor: tensor.clone() if is_at_risk(tensor) else tensor, output)

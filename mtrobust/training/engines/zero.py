@@ -1,24 +1,31 @@
 """DeepSpeed ZeRO 1, 2 and 3."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import deepspeed
 import torch
-from deepspeed.utils import safe_get_full_optimizer_state, safe_set_full_optimizer_state, safe_set_local_optimizer_state
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from mtrobust.core.batch import slices
+from mtrobust.core.pieces import Local, fill, map_stored, whole_of
 from mtrobust.errors import InputError
 from mtrobust.training.config import TrainConfig
+from mtrobust.training.engines import zero_internals
 from mtrobust.training.engines.base import Engine
+from mtrobust.training.engines.blocks import find_blocks
 from mtrobust.training.launch import Launch
 from mtrobust.training.optimizers import elementwise_state
 
 __all__ = ["ZeroEngine"]
 
 _BUCKET_LIMIT = 500_000_000  # DeepSpeed's default, which it allocates however small the model
+_BUCKETS_IF_TIGHT = 64
+_KEPT_WHOLE = 10_000  # the most values of a parameter, such as a bias, that is not worth gathering each time
+_GATHERED_TOGETHER = 32  # parameters
 
 
 class ZeroEngine(Engine):
@@ -40,13 +47,19 @@ class ZeroEngine(Engine):
             )
         if any(parameter.dtype == torch.float64 for parameter in model.parameters()):
             raise InputError("DeepSpeed trains float32 parameters, found float64")
-        if any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
-            raise InputError("the model is already partitioned: set zero3_init_flag to false")
-        if config.accumulation is None and isinstance(steps := self.asked.get("gradient_accumulation_steps"), int):
+        for offload in ("offload_optimizer", "offload_param"):
+            if self.asked["zero_optimization"].get(offload, {}).get("device") == "nvme":
+                raise InputError(f"the trainer cannot save what {offload} keeps on NVMe: offload to the CPU")
+        for parameter in filter(zero_internals.is_partitioned, model.parameters()):
+            if self.stage != 3:
+                raise InputError(f"a model that was built under zero.Init needs stage 3, found {self.stage}")
+            zero_internals.show_shape(parameter)
+        steps = self.asked.get("gradient_accumulation_steps")
+        if isinstance(steps, int) and not (config.accumulation or launch.accumulation):
             self.accumulation = steps
         for precision in ("bf16", "fp16"):
-            if config.precision is None and self.asked.get(precision, {}).get("enabled") is True:
-                self.precision = precision
+            if self.asked.get(precision, {}).get("enabled") is True:
+                self.launched_precision = precision
 
     def require_usable(self, optimizer: Optimizer) -> None:
         super().require_usable(optimizer)
@@ -54,21 +67,55 @@ class ZeroEngine(Engine):
             raise InputError("under ZeRO, each of the optimiser's groups needs a parameter that is not frozen")
         self._elementwise = elementwise_state(optimizer) or set()
 
-    def forget_gathered(self) -> None:
+    @contextmanager
+    def scorer(self) -> Iterator[nn.Module]:
+        with super().scorer() as scorer, nullcontext() if self._replica is None else zero_internals.plain_linear():
+            yield scorer
+
+    def after_writing(self) -> None:
+        self._zero.refresh_fp32_params()
         if self.stage == 3:
             self.learner.empty_partition_cache()
 
     def _prepare(self) -> Any:
-        self._make_contiguous()
-        bucket = min(_BUCKET_LIMIT, sum(parameter.numel() for parameter in self.model.parameters()) + 1024)
-        zero = {
-            "reduce_bucket_size": bucket,
-            "allgather_bucket_size": bucket // 4 * 4,
-            **self.asked["zero_optimization"],
-        }
+        config = self._deepspeed_config()
+        self._block_parameters = [p for block in find_blocks(self.model) for p in block.parameters()]
+        if self.stage == 3:
+            offload = {key: value for key, value in config["zero_optimization"].items() if value != "auto"}
+            placing = {"zero_optimization": offload, "train_micro_batch_size_per_gpu": 1}
+            place = partial(self._place, broadcast=False)
+            zero_internals.partition(self.model.parameters(), place, self._dtype_for, placing)
+        else:
+            for parameter in self.model.parameters():
+                self._place(parameter, broadcast=False)  # DeepSpeed does that
+        self.plugin.deepspeed_config = self.plugin.hf_ds_config.config = config
+        self.launch.accelerator.gradient_accumulation_steps = self.accumulation
+        try:
+            learner = self.launch.accelerator.prepare(self.network, self.optimizer)[0]
+        finally:
+            self.plugin.deepspeed_config = self.plugin.hf_ds_config.config = self.asked
+        self._zero = learner.optimizer
+        zero_internals.skip_overflows(self._zero)
+        self._fragments = zero_internals.fragments(self._zero, self.stage, self.launch.rank)
+        self._gather_dtype: torch.dtype | None = None
+        if self.stage == 3:
+            self.network.register_forward_pre_hook(self._before_pass, prepend=True)
+        return learner
+
+    def _deepspeed_config(self) -> dict[str, Any]:
+        size = sum(parameter.numel() for parameter in self.model.parameters()) + 1024
+        zero = {"reduce_bucket_size": min(_BUCKET_LIMIT, size)}
+        if self.stage == 3 and self._replica is None:
+            # Memory is tight, and by default a model of up to a billion parameters stays whole after a forward pass.
+            bucket = min(_BUCKET_LIMIT, size // _BUCKETS_IF_TIGHT)
+            zero = dict.fromkeys(("reduce_bucket_size", "stage3_prefetch_bucket_size", "sub_group_size"), bucket)
+            zero["stage3_max_live_parameters"] = 4 * bucket
+            zero["stage3_max_reuse_distance"] = 0
+            zero["stage3_param_persistence_threshold"] = _KEPT_WHOLE
+        zero["allgather_bucket_size"] = zero["reduce_bucket_size"] // 4 * 4
         # Its 16-bit modes would cast weights that some passes need in float32; `Network` applies autocast instead.
-        self.plugin.deepspeed_config = self.plugin.hf_ds_config.config = self.asked | {
-            "zero_optimization": zero,
+        return self.asked | {
+            "zero_optimization": zero | self.asked["zero_optimization"],
             "train_batch_size": self.accumulation * self.launch.n_ranks,
             "train_micro_batch_size_per_gpu": 1,
             "gradient_accumulation_steps": self.accumulation,
@@ -78,20 +125,12 @@ class ZeroEngine(Engine):
             "bf16": {"enabled": False},
             "fp16": {"enabled": False},
         }
-        self.launch.accelerator.gradient_accumulation_steps = self.accumulation
-        try:
-            learner = self.launch.accelerator.prepare(self.network, self.optimizer)[0]
-        finally:
-            self.plugin.deepspeed_config = self.plugin.hf_ds_config.config = self.asked
-        self._zero = learner.optimizer
-        self._zero.check_grad_overflow = True  # stages 1 and 2 check only under fp16
-        if self.stage == 3:
-            groups, flats = self._zero.fp16_groups, self._zero.fp32_partitioned_groups_flat
-        else:
-            groups, flats = self._zero.bit16_groups, self._zero.single_partition_of_fp32_groups
-        # The optimiser's state is that of these flat pieces.
-        self._flat_of = {id(parameter): flat for group, flat in zip(groups, flats, strict=True) for parameter in group}
-        return learner
+
+    def _before_pass(self, *_: Any) -> None:
+        if (dtype := self.network.sharded_pass_dtype()) != self._gather_dtype:
+            self.learner.empty_partition_cache()
+            zero_internals.gather_in(self._block_parameters, dtype)
+            self._gather_dtype = dtype
 
     @contextmanager
     def _micro_batch(self, last: bool) -> Iterator[None]:
@@ -107,59 +146,34 @@ class ZeroEngine(Engine):
         self.learner.step()
         return torch.tensor(self.learner.was_step_applied(), device=self.launch.device)
 
-    def _whole_parameters(self, to_host: bool = False) -> Iterator[Tensor]:
+    def _whole_parameters(self) -> Iterator[Tensor]:
         parameters = list(self._parameters.values())
-        # One parameter at a time on the way to the host, as the whole model may not fit on the device.
-        for group in [[parameter] for parameter in parameters] if to_host else [parameters]:
-            with deepspeed.zero.GatheredParameters(group, enabled=self.stage == 3):
-                copies = [parameter.detach().clone() for parameter in group]
-            yield from map(self._kept, copies) if to_host else copies
+        for group in slices(len(parameters), _GATHERED_TOGETHER):
+            with deepspeed.zero.GatheredParameters(parameters[group]):
+                copies = [parameter.detach().clone() for parameter in parameters[group]]
+            yield from copies
 
-    def _shard(self, parameter: Tensor) -> Tensor:
-        return getattr(parameter, "ds_tensor", parameter).detach()
-
-    def _like(self, parameter: Tensor, whole: Tensor) -> Tensor:
-        if self.stage < 3:
-            return super()._like(parameter, whole)
-        padded = nn.functional.pad(whole.flatten(), (0, -whole.numel() % self.launch.n_ranks))
-        return padded.chunk(self.launch.n_ranks)[self.launch.rank].to(self.launch.device, copy=True)
-
-    def optimizer_state(self) -> dict[str, dict[str, Any]]:
-        self._link()
-        return super().optimizer_state()
+    def _local(self, tensor: Tensor) -> Local:
+        return zero_internals.piece_of(tensor, self.launch.rank) if self.stage == 3 else tensor.detach()
 
     def load_optimizer_state(self, states: Mapping[str, Mapping[str, Any]]) -> None:
-        # A piece's count of steps is the highest among its parameters, so that one comes last.
-        for name, state in sorted(states.items(), key=lambda item: float(item[1].get("step", 0))):
-            flat = self._flat_of[id(self._parameters[name])]
-            own = self._zero.optimizer.state[flat]
-            for key, value in state.items():
-                if key not in self._elementwise:
-                    own[key] = value.to(flat.device, copy=True) if isinstance(value, Tensor) else value
-                elif key not in own:
-                    own[key] = torch.zeros_like(flat)
-            own |= self._step_count(state)
-        self._link()
-        super().load_optimizer_state(states)
-
-    def _link(self) -> None:
-        """Stages 1 and 2 reach the state through views, and left alone they make only the first group's."""
-        if self.stage < 3:
-            self._zero._hp_optimizer_states_linked = False
-            self._zero._lazy_init_hp_params_optimizer_state()
+        # A flat tensor's count of steps is the highest among its parameters, so that one comes last.
+        super().load_optimizer_state(dict(sorted(states.items(), key=lambda item: float(item[1].get("step", 0)))))
 
     def _state_of(self, parameter: Tensor) -> dict[str, Any]:
-        if not parameter.requires_grad:
+        if (fragment := self._fragments.get(id(parameter))) is None:
             return {}
-        state = self._zero.optimizer.state.get(self._flat_of[id(parameter)], {})
-        return {
-            key: safe_get_full_optimizer_state(parameter, key) if key in self._elementwise else state[key]
-            for key in sorted(state)
-        }
+        state = self._zero.optimizer.state.get(fragment.flat, {})
+        return {key: fragment.of(state[key]) if key in self._elementwise else state[key] for key in sorted(state)}
 
     def _set_state(self, parameter: Tensor, state: Mapping[str, Any]) -> None:
-        for key in state.keys() & self._elementwise:
-            if self.stage < 3:
-                safe_set_full_optimizer_state(parameter, state[key].to(self.launch.device), key)
-            else:  # its setter for whole values fails where the ranks do not divide the parameter's size
-                safe_set_local_optimizer_state(parameter, self._like(parameter, state[key]), key)
+        fragment = self._fragments[id(parameter)]
+        own = self._zero.optimizer.state[fragment.flat]
+        for key, value in state.items():
+            if key not in self._elementwise:
+                own[key] = map_stored(lambda stored: whole_of(stored).to(fragment.flat.device, copy=True), value)
+                continue
+            if key not in own:
+                own[key] = torch.zeros_like(fragment.flat)
+            fill(fragment.of(own[key]), value)
+        own |= self._step_count(state)

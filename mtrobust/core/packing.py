@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mtrobust.core.pieces import Piece
 from mtrobust.errors import InputError
 
 __all__ = ["pack", "unpack"]
@@ -15,13 +16,13 @@ __all__ = ["pack", "unpack"]
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "deque": deque}
 
 
-def pack(value: Any, tensors: dict[str, Tensor], path: str = "") -> Any:
+def pack(value: Any, tensors: dict[str, Any], path: str = "") -> Any:
     """The JSON of `value`. Its tensors go into `tensors`, under the keys that lead to them joined by slashes."""
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, np.generic):
         return value.item()
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor | Piece):
         while path in tensors:
             path += "'"
         tensors[path] = value
@@ -43,7 +44,7 @@ def pack(value: Any, tensors: dict[str, Tensor], path: str = "") -> Any:
     )
 
 
-def unpack(packed: Any, tensors: Mapping[str, Tensor]) -> Any:
+def unpack(packed: Any, tensors: Mapping[str, Any]) -> Any:
     if isinstance(packed, list):
         return [unpack(item, tensors) for item in packed]
     if not isinstance(packed, dict):
