@@ -8,6 +8,15 @@ if [[ $# -eq 0 ]]; then
     exit 2
 fi
 
+fail() {
+    echo "mtrobust: error: $1" >&2
+    exit 1
+}
+
+for program in scontrol squeue srun python accelerate; do
+    command -v "$program" > /dev/null || fail "$program is not on this node's PATH"
+done
+
 # The stop file must be on a file system that the nodes share. It stops a trainer that is still starting,
 # which a signal would miss or kill.
 export MTROBUST_STOP_FILE=$PWD/.mtrobust-stop-$SLURM_JOB_ID
@@ -30,8 +39,10 @@ done
 
 ranks_per_node=${MTROBUST_RANKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}
 ranks=$((SLURM_JOB_NUM_NODES * ranks_per_node))
-threads=$((${SLURM_CPUS_PER_TASK:-1} / ranks_per_node))
-export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((threads > 0 ? threads : 1))}
+cpus=${SLURM_CPUS_PER_TASK:-$SLURM_CPUS_ON_NODE}
+((cpus >= ranks_per_node)) ||
+    fail "each node has $ranks_per_node ranks and $cpus CPU(s): give sbatch --cpus-per-task or --exclusive"
+export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((cpus / ranks_per_node))}
 
 # The batch script runs on the first node. The kernel there picks a port that no other job holds.
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
@@ -40,14 +51,16 @@ port=$(python -c 'import socket; s = socket.socket(); s.bind(("", 0)); print(s.g
 
 options=(--num_machines "$SLURM_JOB_NUM_NODES" --num_processes "$ranks" --rdzv_backend static
     --main_process_ip "${address:-$first_node}" --main_process_port "$port")
-if [[ $1 != --config_file* ]] && ((ranks > 1)); then
+# --multi_gpu would overrule the engine that a config or a flag chooses.
+if [[ ! " $* " =~ \ --(config.file|use.fsdp|use.deepspeed|multi.gpu)[\ =] ]] && ((ranks > 1)); then
     options+=(--multi_gpu)
 fi
 
+# Without --cpus-per-task, the one task of a node has all of the job's CPUs there.
 # $SLURM_NODEID is expanded on each node. The launcher would die of these signals and orphan its workers.
 # shellcheck disable=SC2016
-srun --nodes "$SLURM_JOB_NUM_NODES" --ntasks-per-node 1 --cpus-per-task "${SLURM_CPUS_PER_TASK:-1}" \
-    --kill-on-bad-exit=1 --export=ALL \
+srun --nodes "$SLURM_JOB_NUM_NODES" --ntasks-per-node 1 ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$cpus"} \
+    --cpu-bind=none --kill-on-bad-exit=1 --export=ALL \
     bash -c 'trap "" USR1 TERM; exec accelerate launch --machine_rank "$SLURM_NODEID" "$@"' _ \
     "${options[@]}" "${arguments[@]}" &
 step=$!
@@ -58,7 +71,7 @@ wait "$step"
 status=$?
 
 # The trainer writes "saved" only if it stopped in good order with work left, so a crash never requeues.
-# A cancelled job, or one that SLURM is already requeueing, is no longer RUNNING.
+# A cancelled job, or one that SLURM is already requeueing, is no longer RUNNING. One in its grace time still is.
 if grep -qs saved "$MTROBUST_STOP_FILE"; then
     if [[ $(squeue --noheader --jobs "$SLURM_JOB_ID" --format '%A %T') == *"$SLURM_JOB_ID RUNNING"* ]]; then
         echo "mtrobust: requeueing job $SLURM_JOB_ID" >&2

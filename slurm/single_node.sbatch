@@ -11,5 +11,8 @@
 #SBATCH --open-mode=append
 
 # SLURM runs a copy of this script, and remembers where the original is.
+command -v scontrol > /dev/null || { echo "mtrobust: error: scontrol is not on this node's PATH" >&2; exit 1; }
 original=$(scontrol show job "$SLURM_JOB_ID" | sed -n 's/^ *Command=\(.*\.sbatch\).*/\1/p' | head -n 1)
-exec bash "$(dirname "$original")/launch.sh" "$@"
+launch=$(dirname "$original")/launch.sh
+[[ -f $launch ]] || { echo "mtrobust: error: $launch is missing; keep it beside the .sbatch script" >&2; exit 1; }
+exec bash "$launch" "$@"

@@ -1,4 +1,4 @@
-"""A real two-node SLURM cluster on this host, in a network namespace that has only loopback.
+"""A real SLURM cluster on this host, in a network namespace that has only loopback.
 
 srun and torchrun listen on every address whatever they are told, hence the namespace.
 """
@@ -12,6 +12,7 @@ from contextlib import contextmanager
 
 from launching import BIN, kill_tree, run
 
+NODES = {"node1": 1, "node2": 1, "wide": 4}  # with their CPUs
 PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "unshare", "nsenter", "ip")
 
 
@@ -53,8 +54,11 @@ def _configuration(folder):
         "ReturnToService": 2,
     }
     lines = [f"{key}={value}" for key, value in settings.items()]
-    lines += [f"NodeName=node{n} NodeHostname={host} NodeAddr=127.0.0.1 Port={7000 + n} CPUs=1" for n in (1, 2)]
-    lines += ["PartitionName=normal Nodes=ALL Default=YES", "PartitionName=urgent Nodes=ALL PriorityTier=2"]
+    for port, (node, n_cpus) in enumerate(NODES.items(), start=7001):
+        lines.append(f"NodeName={node} NodeHostname={host} NodeAddr=127.0.0.1 Port={port} CPUs={n_cpus}")
+    for name, setting in {"normal": "Default=YES", "urgent": "PriorityTier=2", "gentle": "GraceTime=120"}.items():
+        lines.append(f"PartitionName={name} Nodes=node[1-2] {setting}")
+    lines.append("PartitionName=wide Nodes=wide")
     return "\n".join(lines) + "\n"
 
 
@@ -104,14 +108,14 @@ def running_cluster(folder):
         daemon("munged", "--foreground", "--force", *(f"--{option}={folder / name}" for option, name in files.items()))
         wait_until((folder / "munge.socket").exists, "munge")
         daemon("slurmctld", "-D")
-        for node in ("node1", "node2"):
+        for node in NODES:
             (folder / f"spool-{node}").mkdir()
             daemon("slurmd", "-D", "-N", node)
         idle = ["sinfo", "--noheader", "--partition=normal", "--states=idle", "--format=%D"]
         wait_until(lambda: cluster(*idle, check=False) == "2", "two idle nodes", seconds=60)
         yield cluster
     finally:
-        if len(processes) == 5:
+        if len(processes) == 3 + len(NODES):
             cluster("scancel", "--user=root", "--signal=KILL", "--full", check=False)
         for process in reversed(processes):
             kill_tree(process)

@@ -1,6 +1,7 @@
 """The shipped batch scripts on a real two-node cluster."""
 
 import json
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -57,6 +58,47 @@ def test_survives_the_time_limit_and_pre_emption(cluster, tmp_path):
     assert run_id == json.loads((output / "run.json").read_text())["run_id"]
     assert config["slurm_job_id"] == job
     assert rows == metric_rows(output)
+
+
+def test_pre_emption_with_a_grace_time_outlasts_a_slow_save_and_requeues(cluster, tmp_path):
+    """The save takes longer than the 30 s that torchrun allows."""
+    arguments, config = training(tmp_path, 200)[2:], ROOT / "recipes" / "configs" / "fsdp2.yaml"
+    command = ["--mixed_precision", "no", "--config_file", config, ROOT / "tests" / "slow_disk.py", *arguments]
+    submit = ["env", "SLOW_SECONDS=40", "sbatch", "--parsable", "--partition=gentle"]
+    job, output = cluster(*submit, MULTI, *command, "--output", "run", cwd=tmp_path), tmp_path / "run"
+    wait_until(lambda: last_step(output) >= 10, "training to start")
+    cluster("sbatch", "--partition=urgent", "--nodes=2", "--wrap=true", cwd=tmp_path)
+    ended = cluster.wait_for_end(job)
+
+    log = (tmp_path / f"slurm-{job}.out").read_text()
+    assert (ended["JobState"], ended["Restarts"]) == ("COMPLETED", "1"), log
+    assert log.count("saved and stopped") == log.count("resuming from step") == log.count("requeueing") == 1, log
+    assert log.count("FSDP2 on cpu") == log.count("wandb sync") == 2, log
+    assert [row["step"] for row in metric_rows(output)] == list(range(10, 201, 10))
+    assert wandb_run(output)[2] == metric_rows(output)
+
+
+def test_ranks_share_all_of_a_nodes_cpus_and_too_few_are_refused(cluster, tmp_path):
+    script = tmp_path / "cpus.py"
+    script.write_text("import os; print('step has', os.environ['SLURM_CPUS_ON_NODE'], os.environ['OMP_NUM_THREADS'])")
+    submit = ["env", "-u", "OMP_NUM_THREADS", "MTROBUST_RANKS_PER_NODE=2", "sbatch", "--parsable", "--partition=wide"]
+    for option, state, line in [
+        ("--exclusive", "COMPLETED", "step has 4 2"),
+        ("--cpus-per-task=2", "COMPLETED", "step has 2 1"),
+        ("--nodes=1", "FAILED", "2 ranks and 1 CPU(s): give sbatch --cpus-per-task"),
+    ]:
+        job = cluster(*submit, option, SINGLE, script, cwd=tmp_path)
+        assert cluster.wait_for_end(job)["JobState"] == state
+        assert line in (tmp_path / f"slurm-{job}.out").read_text()
+
+
+def test_a_missing_launch_script_or_scontrol_is_named(cluster, tmp_path):
+    job = cluster("sbatch", "--parsable", shutil.copy(SINGLE, tmp_path), "x.py", cwd=tmp_path)
+    assert cluster.wait_for_end(job)["JobState"] == "FAILED"
+    assert f"{tmp_path}/launch.sh is missing" in (tmp_path / f"slurm-{job}.out").read_text()
+    for script in (MULTI, ROOT / "slurm" / "launch.sh"):
+        result = run([shutil.which("bash"), script, "x.py"], check=False, env={"PATH": str(tmp_path)})
+        assert (result.returncode, result.stderr) == (1, "mtrobust: error: scontrol is not on this node's PATH\n")
 
 
 def test_scancel_saves_and_does_not_requeue(cluster, tmp_path):
