@@ -127,7 +127,10 @@ def test_a_sweeps_command_runs_one_trial_as_the_agents_run(sites, tmp_path):
     sweep = json.loads(run([sys.executable, "-m", "mtrobust", *sites, "--sweep"]).stdout)
     assert sweep["parameters"]["trial"]["values"] == list(range(9))
     macros = {"${interpreter}": sys.executable, "${program}": sweep["program"], "${args}": "--trial=8"}
-    run([macros.get(part, part) for part in sweep["command"]], env={"WANDB_RUN_ID": "fromagent"})
+    run(
+        [macros.get(part, part) for part in sweep["command"]],
+        env={"WANDB_RUN_ID": "fromagent", "WANDB_SWEEP_ID": "sweep"},
+    )
     run_id, config, rows = wandb_run(tmp_path / "tuned" / "rho-5-fold-2")
     assert (run_id, config["rho"]) == ("fromagent", 5)
     assert sweep["metric"]["name"] in rows[-1]

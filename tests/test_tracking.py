@@ -5,7 +5,7 @@ import sys
 
 import pytest
 from launching import free_port, launcher, run
-from records import PLANT_TASKS, metric_rows, plant_rows, wandb_run, write_csv
+from records import PLANT_TASKS, cli, metric_rows, plant_rows, wandb_run, write_csv
 from wandb_server import serving
 
 
@@ -65,3 +65,22 @@ def test_an_online_resume_continues_the_run_and_sends_each_step_once(command, on
     assert f"/runs/{run_id}" in result.stderr
     assert server.run_ids - {None} == {run_id}
     assert [row["step"] for row in server.history] == list(range(1, 26))
+
+
+def test_an_upload_that_times_out_is_not_reported_as_done(command, online):
+    impatient = (
+        "from mtrobust import cli; from mtrobust.reporting import tracking as t; t._NETWORK_SECONDS = 5; cli.main()"
+    )
+    with serving(stalls=True) as server:
+        account = {"WANDB_BASE_URL": f"http://127.0.0.1:{server.server_port}", "WANDB_API_KEY": "0" * 40}
+        result = run([sys.executable, "-c", impatient, *command[2:]], env=online | account)
+    assert "the upload to W&B did not finish. To send the rest: wandb sync" in result.stderr
+    assert "W&B run:" not in result.stderr
+
+
+def test_an_exported_run_id_goes_to_tunes_final_run_alone(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_RUN_ID", "mine")
+    cli("tune", *command[3:], "--eval-data", command[4], "--radii", 0, 0.1, "--no-wandb")
+    ids = {path.parent.name: json.loads(path.read_text())["run_id"] for path in tmp_path.glob("run/*/run.json")}
+    assert ids["final"] == "mine"
+    assert len(set(ids.values())) == 3

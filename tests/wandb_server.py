@@ -12,6 +12,8 @@ class Handler(BaseHTTPRequestHandler):
         raw = self.rfile.read(int(self.headers["Content-Length"]))
         body = json.loads(gzip.decompress(raw) if self.headers.get("Content-Encoding") == "gzip" else raw)
         if self.path.endswith("file_stream"):
+            if self.server.stalls:
+                return self.send_error(503)
             chunk = body.get("files", {}).get("wandb-history.jsonl", {"content": []})
             self.server.history += map(json.loads, chunk["content"])
         reply = json.dumps({"data": self.answer(body)} if self.path.endswith("graphql") else {}).encode()
@@ -49,9 +51,9 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def serving():
+def serving(stalls=False):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.history, server.run_ids = [], set()
+        server.history, server.run_ids, server.stalls = [], set(), stalls
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield server

@@ -42,12 +42,14 @@ class Tracker:
         self._unwritten = ""
         self._run: Any = None
         self._next_wandb_step = 0
+        self._wandb_settings: Any = None  # they outlive W&B's own process, which a pre-emption ends
 
     def start_wandb(self, run: WandbRun, config: Mapping[str, Any]) -> None:
         with self._guarding_wandb():
             self._run = _open_run(self.folder, run, config)
             if self._run is None:
                 return
+            self._wandb_settings = self._run.settings
             self._run.define_metric("*", step_metric="step")
             # A server says how far it got. Offline, the history is written again, and replaces the earlier file.
             self._next_wandb_step = 0 if self._run.offline else self._run.step
@@ -55,7 +57,7 @@ class Tracker:
                 self._send(row)
             for earlier in self.folder.glob(f"wandb/offline-run-*-{run.id}*"):
                 if not earlier.samefile(self._run.settings.sync_dir):
-                    shutil.rmtree(earlier)
+                    shutil.rmtree(earlier, ignore_errors=True)  # NFS keeps a file that is open
 
     def log(self, row: Row, is_last: bool) -> None:
         """W&B's last row stays open for the charts, which would otherwise repeat its step."""
@@ -100,13 +102,20 @@ class Tracker:
                     os.truncate(self.path, size)
 
     def close(self, failed: bool) -> None:
-        with self._guarding_wandb():
+        if (settings := self._wandb_settings) is None:
+            return
+        has_finished = False
+        with suppress(Exception):
             if self._run is not None:
-                offline, folder, url = self._run.offline, self._run.settings.sync_dir, self._run.settings.run_url
                 self._run.finish(exit_code=int(failed))
-                say(
-                    f"W&B logged offline. To upload: wandb sync {shlex.quote(folder)}" if offline else f"W&B run: {url}"
-                )
+                has_finished = True
+        command = f"wandb sync {shlex.quote(settings.sync_dir)}"
+        if settings.mode != "online":
+            say(f"W&B logged offline. To upload: {command}")
+        elif has_finished:
+            say(f"W&B run: {settings.run_url}")
+        else:
+            say(f"the upload to W&B did not finish. To send the rest: {command}")
 
     def _rewrite(self, rows: list[Row]) -> None:
         with replacing(self.path) as scratch:
@@ -157,6 +166,7 @@ def _open_run(folder: Path, run: WandbRun, config: Mapping[str, Any]) -> Any:
             silent=True,
             init_timeout=_NETWORK_SECONDS,
             finish_timeout=2 * _NETWORK_SECONDS,
+            finish_timeout_raises=True,
             # Command lines, console output and code can hold secrets or data.
             x_disable_meta=True,
             x_save_requirements=False,

@@ -1,7 +1,10 @@
 """Choosing ρ. It sees training and validation rows only."""
 
 import json
+import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -59,7 +62,8 @@ def tune_radius(job: TableJob, search: TuneJob, config: TrainConfig) -> None:
                 say(f"trial {number} of 0 to {len(trials) - 1}: ρ = {rho:g}, fold {index}")
             fold, output = folds[index], config.output / f"rho-{rho:g}-fold-{index}"
             trial = replace(config, rho=rho, output=output, quiet=True, stress_batches=0)
-            fit_table(job, trial, fold.train, fold.shifted)
+            with _own_run_id():
+                fit_table(job, trial, fold.train, fold.shifted)
             errors.setdefault(rho, []).append(launch.on_main(partial(_errors, trial, fold, max(search.radii))))
     if search.trial is not None:
         return
@@ -71,6 +75,17 @@ def tune_radius(job: TableJob, search: TuneJob, config: TrainConfig) -> None:
     final = replace(config, rho=chosen, output=config.output / "final")
     with recording(tables=job, training=final):  # which `train` can repeat
         fit_table(job, final, table, validation)
+
+
+@contextmanager
+def _own_run_id() -> Iterator[None]:
+    """An exported id is the final run's, unless a sweep's agent chose it for this trial."""
+    exported = None if "WANDB_SWEEP_ID" in os.environ else os.environ.pop("WANDB_RUN_ID", None)
+    try:
+        yield
+    finally:
+        if exported is not None:
+            os.environ["WANDB_RUN_ID"] = exported
 
 
 def _folds(table: Table, validation: Table | None, job: TableJob, group: str | None, seed: int) -> list[Fold]:
