@@ -178,3 +178,16 @@ def test_a_large_table_is_memory_mapped_and_reads_the_same(tmp_path, monkeypatch
     for _ in range(2):
         torch.testing.assert_close(encoded(path), expected)
     assert len(list(tmp_path.glob("cache/mtrobust/*.arrow"))) == 1
+
+
+def test_a_slice_of_a_hub_table_is_read_and_cached_once(tmp_path, monkeypatch):
+    (tmp_path / "repository").mkdir()
+    rows = plant_rows(2000)
+    table = pyarrow.csv.read_csv(write_csv(tmp_path / "whole.csv", rows))
+    pyarrow.parquet.write_table(table, tmp_path / "repository" / "train.parquet")
+    monkeypatch.setattr(table_module, "IN_MEMORY_BYTES", 5000)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    for split, part in {"train[:25%]": table[:500], "train[500:1000]:default": table[500:1000]}.items():
+        for _ in range(2):
+            torch.testing.assert_close(encoded(f"hf:{tmp_path / 'repository'}:{split}"), encoded(part))
+    assert len(list(tmp_path.glob("cache/mtrobust/*.arrow"))) == 2

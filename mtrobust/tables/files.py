@@ -16,11 +16,12 @@ from mtrobust.tables.chunk import Chunk
 from mtrobust.tables.delimited import read_delimited
 from mtrobust.tables.json_lines import read_json_lines
 
-__all__ = ["as_list", "read_chunks"]
+__all__ = ["as_list", "read_chunks", "version_of"]
 
 MAX_COLUMNS = 10_000
 _CHUNK_ROWS = 2**16
-_HUB_NAME = re.compile(r"hf:(?P<name>[^:]+)(:(?P<split>[^:]+))?(:(?P<config>.+))?")
+# A split may have slices, as in train[:10%].
+_HUB_NAME = re.compile(r"hf:(?P<name>[^:]+)(:(?P<split>([^:\[]|\[[^\]]*\])+))?(:(?P<config>.+))?")
 
 
 def as_list(data: Any) -> list[Any]:
@@ -44,6 +45,20 @@ def read_chunks(data: Any, wanted: Collection[str]) -> Iterator[Chunk]:
             raise InputError(f"cannot read {source}: {error}") from None
         if is_empty:
             raise InputError(f"{source} has no rows")
+
+
+def version_of(table: Any) -> Any:
+    """JSON that is the same in every process, until the table's files change. None for one that has no files."""
+    if isinstance(table, str | os.PathLike):
+        if Path(table).is_file():
+            return _state_of(table)
+        table = _open_dataset(str(table))
+    files = [_state_of(entry["filename"]) for entry in getattr(table, "cache_files", ())]
+    return [table._fingerprint, files] if files else None
+
+
+def _state_of(file: str | os.PathLike[str]) -> tuple[str, int, int]:
+    return str(Path(file).resolve()), os.stat(file).st_size, os.stat(file).st_ctime_ns
 
 
 def _read(table: Any, source: str, wanted: Collection[str]) -> Iterator[Chunk]:

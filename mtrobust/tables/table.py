@@ -3,7 +3,6 @@
 import copy
 import hashlib
 import json
-import os
 import secrets
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -14,15 +13,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
-from filelock import FileLock
 from torch import Tensor
 
 from mtrobust.console import say
 from mtrobust.data.encoded import EncodedDataset
+from mtrobust.locking import lease_on
 from mtrobust.storage import replacing
 from mtrobust.tables.columns import Categories, Column
 from mtrobust.tables.encoder import Encoder
-from mtrobust.tables.files import as_list, read_chunks
+from mtrobust.tables.files import as_list, read_chunks, version_of
 
 __all__ = ["Table"]
 
@@ -126,10 +125,10 @@ def _draining(held: list[np.ndarray], rest: Iterator[np.ndarray]) -> Iterator[np
 
 
 def _cache_name(data: Any, columns: list[Column]) -> str | None:
-    """Names the files as they are now, and their encoding. None for what is not a plain file."""
-    if not all(isinstance(table, str | os.PathLike) and Path(table).is_file() for table in as_list(data)):
+    """Names the files as they are now, and their encoding. None for a table that has none."""
+    states = [version_of(table) for table in as_list(data)]
+    if None in states:
         return None
-    states = [(str(Path(file).resolve()), os.stat(file).st_size, os.stat(file).st_ctime_ns) for file in as_list(data)]
     return hashlib.sha256(json.dumps([states, [asdict(column) for column in columns]]).encode()).hexdigest()[:32]
 
 
@@ -140,7 +139,7 @@ def _memory_mapped(name: str | None, blocks: Iterable[np.ndarray], width: int) -
     path = Path(datasets.config.HF_DATASETS_CACHE, "mtrobust", f"{name or secrets.token_hex(16)}.arrow")
     path.parent.mkdir(parents=True, exist_ok=True)
     schema = pa.schema({"row": pa.list_(pa.float32(), width)})
-    with FileLock(path.with_suffix(".lock")):
+    with lease_on(path.with_suffix(".lease")):
         if not path.exists():
             with replacing(path) as scratch, pa.ipc.new_stream(str(scratch), schema) as writer:
                 for block in blocks:
