@@ -3,10 +3,11 @@
 import sys
 from pathlib import Path
 
+from mtrobust.errors import require_number
 from mtrobust.tables.jobs import TableJob, TuneJob
 from mtrobust.training.config import TrainConfig
 
-COMMANDS = ("demo", "train", "tune", "predict", "evaluate", "report", "dashboard")
+COMMANDS = ("demo", "train", "tune", "predict", "evaluate", "report", "dashboard", "doctor")
 
 
 def demo(output: Path | None = None) -> None:
@@ -105,3 +106,19 @@ def dashboard(
     from mtrobust.reporting.dashboard import make_dashboard
 
     print(make_dashboard(runs, tasks, entity, project, spec))
+
+
+def doctor(folder: Path = Path(), seconds: float = 60) -> None:
+    """Report this launch's ranks, devices, network and file system, and check that it trains as one process does.
+
+    Args:
+        folder: Where runs will be written. Nothing is left there.
+        seconds: When to give up, and say what hangs.
+    """
+    from mtrobust.cli.watchdog import Watchdog
+
+    require_number("seconds", seconds)
+    with Watchdog(seconds) as watchdog:
+        from mtrobust.cli.doctor import examine
+
+        examine(folder, watchdog)
