@@ -5,6 +5,7 @@
 The token embeddings are perturbed. emobank.py says where the data comes from.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,9 +25,9 @@ MODEL, MOST_TOKENS = "distilbert/distilgpt2", 64
 
 
 class Writer(nn.Module):
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
-        self.language = transformers.AutoModelForCausalLM.from_pretrained(name)
+        self.language = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
         width = self.language.config.hidden_size
         self.rater = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 1))
 
@@ -36,7 +37,7 @@ class Writer(nn.Module):
         return {"text": output, "valence": self.rater((output.hidden_states[-1] * mask).sum(1) / mask.sum(1))}
 
 
-def set_up(training: TrainConfig, data: str, name: str, quick: bool) -> tuple:
+def set_up(training: TrainConfig, data: str, name: str, quick: bool, build: Callable[[str], Writer] = Writer) -> tuple:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token, tokenizer.padding_side = tokenizer.pad_token or tokenizer.eos_token, "right"
 
@@ -50,7 +51,7 @@ def set_up(training: TrainConfig, data: str, name: str, quick: bool) -> tuple:
         return (stream.take(10) if quick else stream).map(encoded).select_columns(["input_ids", "valence"])
 
     torch.manual_seed(training.seed)
-    model = Writer(name)
+    model = build(name)
     # The collator's "labels" are the target of the one task that has no entry of its own.
     tasks = [
         Task.next_token("text", model.language.config.vocab_size),

@@ -2,19 +2,19 @@
 
 import importlib.util
 import math
-import os
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
-from launching import ROOT, launcher, run
+import torch
+from launching import ROOT, WITH_TIMM, launcher, run
 from recipe_runs import run_quick, write_stand_ins
 from records import metric_rows, without_speed
 from safetensors.torch import load_file
 
 from mtrobust.storage import load_tensors
 
+ENGINES = {"ddp": "DDP", "fsdp2": "FSDP2", "zero3": "DeepSpeed ZeRO 3"}
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 
 
@@ -32,7 +32,7 @@ def run_recipe(name, engine, folder, *arguments, **environment):
         folder,
     ]
     result = run([*launcher(engine), ROOT / "recipes" / f"{name}.py", *options, *arguments], env=environment)
-    assert f"{'DDP' if engine == 'ddp' else 'DeepSpeed ZeRO 3'} on cpu, grid 1 × 2" in result.stderr
+    assert f"{ENGINES[engine]} on cpu, grid 1 × 2" in result.stderr
     row = metric_rows(folder)[-1]
     tasks = [key.partition("/")[2] for key in row if key.startswith("robust_loss/")]
     assert row["skipped_steps"] == 0
@@ -57,11 +57,9 @@ def test_beijing(real_data, tmp_path):
 @pytest.mark.usefixtures("fashion")
 @pytest.mark.parametrize(("engine", "frozen"), [("ddp", True), ("zero3", False)])
 def test_images(tmp_path, engine, frozen):
-    apart = Path(sys.prefix, "images")  # where `./run test` puts timm
-    if not apart.is_dir() and not importlib.util.find_spec("timm"):
+    if not WITH_TIMM and not importlib.util.find_spec("timm"):
         pytest.skip("needs the extra mtrobust[images]")
-    path = os.pathsep.join([str(Path(__file__).with_name("cpu_torchvision")), str(apart)]) if apart.is_dir() else ""
-    *_, state = run_recipe("images", engine, tmp_path, "--frozen" if frozen else "--no-frozen", PYTHONPATH=path)
+    *_, state = run_recipe("images", engine, tmp_path, "--frozen" if frozen else "--no-frozen", **WITH_TIMM)
     assert state["backbone.bn1.num_batches_tracked"] == (0 if frozen else 3)
 
 
@@ -78,6 +76,15 @@ def test_recipes_of_text(real_data, tmp_path, name, option):
         key = "embeddings.word_embeddings.weight"
         moved = (state[f"encoder.{key}"] != load_file(tmp_path / name / "model.safetensors")[key]).any(1)
         assert moved[:5].tolist() == [False, True, True, True, False], "the tokens that occur still learn"
+
+
+def test_lora(real_data, tmp_path):
+    arguments = ["--data", real_data("emobank"), "--model", write_stand_ins(tmp_path)["language_model"]]
+    *_, state = run_recipe("lora", "fsdp2", tmp_path / "run", *arguments)
+    assert state["language.base_model.model.transformer.wte.weight"].dtype == torch.bfloat16
+    for key, tensor in load_file(tmp_path / "run" / "adapter" / "adapter_model.safetensors").items():
+        assert torch.equal(tensor, state[f"language.{key.replace('.weight', '.default.weight')}"])
+        assert tensor.any()
 
 
 @pytest.mark.usefixtures("fashion")
