@@ -71,12 +71,18 @@ wait "$step"
 status=$?
 
 # The trainer writes "saved" only if it stopped in good order with work left, so a crash never requeues.
-# A cancelled job, or one that SLURM is already requeueing, is no longer RUNNING. One in its grace time still is.
-if grep -qs saved "$MTROBUST_STOP_FILE"; then
+# A pre-emption's SIGTERM may also have come before the trainer could listen for it.
+was_preempted() {
+    ((status != 0)) && [[ $(scontrol show job "$this_job") =~ PreemptTime=[0-9] ]]
+}
+
+this_job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
+if grep -qs saved "$MTROBUST_STOP_FILE" || was_preempted; then
+    # A cancelled job, or one that SLURM is already requeueing, is no longer RUNNING. One in its grace time still is.
     if [[ $(squeue --noheader --jobs "$SLURM_JOB_ID" --format '%A %T') == *"$SLURM_JOB_ID RUNNING"* ]]; then
         echo "mtrobust: requeueing job $SLURM_JOB_ID" >&2
         rm -f "$MTROBUST_STOP_FILE"
-        scontrol requeue "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}"
+        scontrol requeue "$this_job"
         exit
     fi
     exit 143

@@ -78,6 +78,24 @@ def test_pre_emption_with_a_grace_time_outlasts_a_slow_save_and_requeues(cluster
     assert wandb_run(output)[2] == metric_rows(output)
 
 
+def test_a_job_that_is_pre_empted_while_it_starts_is_requeued_but_not_its_later_crash(cluster, tmp_path):
+    script = tmp_path / "starts.py"
+    script.write_text(
+        "import os, time\nassert 'SLURM_RESTART_COUNT' not in os.environ\nopen('started', 'w')\ntime.sleep(600)\n"
+    )
+    job = cluster("sbatch", "--parsable", "--partition=gentle", SINGLE, script, cwd=tmp_path)
+    wait_until((tmp_path / "started").exists, "the job to start")
+    cluster("sbatch", "--partition=urgent", "--nodes=2", "--wrap=true", cwd=tmp_path)
+    ended = cluster.wait_for_end(job)
+    assert (ended["JobState"], ended["Restarts"]) == ("FAILED", "1")
+
+
+def test_the_doctor_passes_on_two_nodes(cluster, tmp_path):
+    job = cluster("sbatch", "--parsable", MULTI, "-m", "mtrobust", "doctor", "--seconds", 170, cwd=tmp_path)
+    assert cluster.wait_for_end(job)["JobState"] == "COMPLETED"
+    assert "DDP on cpu, grid 1 × 2, float32" in (tmp_path / f"slurm-{job}.out").read_text()
+
+
 def test_ranks_share_all_of_a_nodes_cpus_and_too_few_are_refused(cluster, tmp_path):
     script = tmp_path / "cpus.py"
     script.write_text("import os; print('step has', os.environ['SLURM_CPUS_ON_NODE'], os.environ['OMP_NUM_THREADS'])")
