@@ -1,5 +1,6 @@
 """The demo: from the top half of a handwritten digit, name the digit and restore the bottom half."""
 
+import os
 import tempfile
 from pathlib import Path
 
@@ -31,6 +32,8 @@ def run_demo(output: Path | None) -> None:
     train = TensorDataset(*(tensor[:_TRAINING_ROWS] for tensor in (top, *targets)))
     test = TensorDataset(*(tensor[_TRAINING_ROWS:] for tensor in (top, *targets)))
 
+    if not torch.accelerator.is_available():
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a GPU that does not work is no reason to refuse so small a job
     launch, models = join_launch(), {}
     with tempfile.TemporaryDirectory() as scratch:
         root = launch.on_main(lambda: output or Path(scratch))
