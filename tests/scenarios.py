@@ -96,8 +96,10 @@ def build(output, dtype="float64", noisy=False, objects=None, loss="squared", **
     return Trainer(model, tasks, TrainConfig(output=output, **defaults | settings), **OBJECTS[objects]())
 
 
-def run_scenario(output, poisoned=False, counts_calls=True, **settings):
+def run_scenario(output, poisoned=False, counts_calls=True, altered=False, **settings):
     trainer = build(output, **settings)
+    if altered:  # in a way that only its outputs show
+        trainer.model.body[-1].forward = torch.sin
     calls = []
     if counts_calls:
         trainer.model.register_forward_pre_hook(lambda _, inputs: calls.append(len(inputs[0])))

@@ -117,8 +117,11 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_usable(tmp_path, ra
 
 
 def test_a_checkpoint_that_lacks_a_ranks_file_falls_back_to_the_one_before(tmp_path, capsys):
-    run_scenarios(tmp_path, {"run": {"checkpoint_every": 4, "stop_after": 12}}, "fsdp2")
+    """That one was written in the background, where a model that is gathered for each pass is not probed."""
+    run_scenarios(tmp_path, {"run": {"checkpoint_every": 4, "stop_after": 12, "gather_once": False}}, "fsdp2")
     (checkpoints(tmp_path / "run")[-1] / "rank-00001.safetensors").unlink()
+    with pytest.raises(ValueError, match="the model's output for task 'dense' changed"):
+        run_scenario(tmp_path / "run", altered=True)
     assert_same(run_scenario(tmp_path / "run"), run_scenario(tmp_path / "whole"), "damaged")
     assert "it has 1 of its 2 files; falling back to step-000000008" in capsys.readouterr().err
 

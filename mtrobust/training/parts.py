@@ -80,7 +80,7 @@ class Parts:
         self.position.step += 1
         self.average.update(self.position.step)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, is_hurried: bool) -> dict[str, Any]:
         """This rank's part. The weights and their optimiser's state and average are not copied."""
         engine, left_out = self.engine, self.frozen.still_left_out()
         stored = set(engine.state_names.values()) - left_out.keys()
@@ -94,7 +94,9 @@ class Parts:
         for name, part in self._by_name().items():
             with engine.launch.together():
                 state[name] = map_tensors(Tensor.clone, part.state_dict())
-        return state | {"probe": self.probe.take()}
+        # Gathering a large model for a probe would hold training up for longer than all the rest.
+        probe = None if is_hurried and engine.gathers_each_pass else self.probe.take()
+        return state | {"probe": probe, "as_built": self.probe.as_built}
 
     def load_weights(self, state: Mapping[str, Any]) -> list[str]:
         """If it has any. Returns how the frozen weights that it left out have changed."""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from mtrobust.core.batch import Batch, ceil_div, map_tensors, slices, tensors_in
 from mtrobust.core.criteria import ABSENT, TaskCriterion
 from mtrobust.core.grid import Grid
+from mtrobust.core.marks import marks_of
 from mtrobust.core.modes import Model, call_model, eagerly, evaluating
 from mtrobust.core.sketch import Sketch, are_near, near, pattern, spaced
 from mtrobust.core.tasks import Task
@@ -39,6 +40,7 @@ class Probe:
         self.engine, self.robust, self.criterion = engine, robust, criterion
         self.samples = {name: robust.weighted(batch, Grid()) for name, batch in samples.items()}
         self._unweighted = samples
+        self.as_built: dict[str, Any] | None = None  # a probe under the weights that the script gives
         self._moves: dict[str, Any] = {}  # these two are found at the job's first probe, by set
         self._is_random: dict[str, bool] = {}
         # An engine adds attributes of its own.
@@ -59,6 +61,13 @@ class Probe:
         attributes = [_attributes(module, names) for module, names in self._own_names.items()]
         self._first_attributes = self._first_attributes or attributes
         return {"hardware": hardware, "is_altered": attributes != self._first_attributes, "sets": sets}
+
+    def changes_as_built(self, old: Mapping[str, Any] | None) -> list[str]:
+        """Before stored weights are loaded, for checkpoints with no probe. Both jobs' weights must agree."""
+        marks = marks_of(self.engine.tensors(), self.engine.launch)
+        new = self.as_built = self.take() | {"checksum": sum(mark["checksum"] for mark in marks.values())}
+        self._is_random.clear()  # other weights may show it
+        return list(self.changes(old, new)) if old and old["checksum"] == new["checksum"] else []
 
     def changes(self, old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
         allowed = _SAME_CPU if new["hardware"] and new["hardware"] == old["hardware"] else _OTHER_HARDWARE
@@ -137,7 +146,7 @@ def _attributes(module: nn.Module, names: set[str]) -> dict[str, Any]:
 def _task_changes(task: str, before: Mapping[str, Any], now: Mapping[str, Any], allowed: float) -> Iterator[str]:
     drift = _distance(before["outputs"], now["outputs"])
     if drift > allowed:
-        yield f"with the stored weights, the model's output for task {task!r} changed"
+        yield f"with the same weights, the model's output for task {task!r} changed"
         return
     if not (before["has_steady_loss"] and now["has_steady_loss"]):
         return

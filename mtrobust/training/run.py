@@ -67,12 +67,14 @@ class Run:
 
     def restore(self, parts: Parts) -> bool:
         """Load what the folder holds, and return whether it held any. A run that computed something else is refused."""
-        state = self._stored_state()
-        changes = [*parts.load_weights(state), *changed_weights(state, parts.balancer.weighting)]
+        state, changes = self._stored_state(), []
+        if parts.engine.gathers_each_pass or (state.get("as_built") and not state["probe"]):
+            changes += parts.probe.changes_as_built(state.get("as_built"))
+        changes += [*parts.load_weights(state), *changed_weights(state, parts.balancer.weighting)]
         probe = parts.probe.take()
         if state.get("probe"):
             changes += parts.probe.changes(state["probe"], probe)
-        self.launch.on_main(lambda: self.folder.refuse(changes))
+        self.launch.on_main(lambda: self.folder.refuse(list(dict.fromkeys(changes))))
         parts.load_state_dict(state)
         self._has_chosen_frozen = "frozen" in state
         return bool(state)

@@ -253,7 +253,7 @@ class Trainer:
 
     def _save(self, waits: bool = True) -> None:
         self._journal.flush()
-        if path := self._run.save_checkpoint(self.parts.state_dict(), waits):
+        if path := self._run.save_checkpoint(self.parts.state_dict(is_hurried=not waits), waits):
             self._call("on_checkpoint", path)
 
     def _conclude(self) -> None:

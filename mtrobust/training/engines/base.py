@@ -58,6 +58,11 @@ class Engine:
     def precision(self) -> str:
         return self.config.precision or self.launched_precision
 
+    @property
+    def gathers_each_pass(self) -> bool:
+        """Once it has started: the model is sharded, and there is no room for a whole copy."""
+        return self.shards_parameters and self._replica is None
+
     def require_usable(self, optimizer: Optimizer) -> None:
         """Refuse one that this engine would step wrongly."""
         if self.shards_optimizer and elementwise_state(optimizer) is None:
@@ -169,7 +174,7 @@ class Engine:
         if self.recomputes:
             recompute(find_blocks(self.model, self.block_classes), site, device.type, bool(narrow))
         self._replica = Replica(self.model, device, narrow) if self._gathers_once() else None
-        if self.shards_parameters and self._replica is None and device.type == "cpu":
+        if self.gathers_each_pass and device.type == "cpu":
             stop_hoarding()
         self.network = Network(self._as_given, device.type, dtype, narrow, self.shards_parameters)
 

@@ -105,7 +105,7 @@ class ZeroEngine(Engine):
     def _deepspeed_config(self) -> dict[str, Any]:
         size = sum(parameter.numel() for parameter in self.model.parameters()) + 1024
         zero = {"reduce_bucket_size": min(_BUCKET_LIMIT, size)}
-        if self.stage == 3 and self._replica is None:
+        if self.gathers_each_pass:
             # Memory is tight, and by default a model of up to a billion parameters stays whole after a forward pass.
             bucket = min(_BUCKET_LIMIT, size // _BUCKETS_IF_TIGHT)
             zero = dict.fromkeys(("reduce_bucket_size", "stage3_prefetch_bucket_size", "sub_group_size"), bucket)
