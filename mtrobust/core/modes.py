@@ -17,6 +17,7 @@ __all__ = [
     "eagerly",
     "evaluating",
     "has_batch_norm",
+    "named_tensors",
     "running_statistics",
     "start_training",
     "unwrapped",
@@ -86,6 +87,11 @@ def _is_learning_backbone(module: nn.Module) -> bool:
 
 def has_batch_norm(model: nn.Module) -> bool:
     return any(isinstance(module, _BatchNorm) and module.training for module in model.modules())
+
+
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The parameters and then the buffers, each once."""
+    return dict([*model.named_parameters(), *model.named_buffers()])
 
 
 def running_statistics(model: nn.Module) -> list[Tensor]:

@@ -67,8 +67,10 @@ class Frozen:
         return [name for name, mark in self.left_out.items() if marks[name]["checksum"] != mark["checksum"]]
 
     def _marks(self, names: Collection[str]) -> Marks:
-        tensors = self.engine.tensors() if names else {}
-        return marks_of({name: tensors[name] for name in names}, self.engine.launch) if names else {}
+        if not names:
+            return {}
+        tensors = self.engine.tensors()
+        return marks_of({name: tensors[name] for name in names}, self.engine.launch)
 
 
 def _found_in(paths: Iterable[Path], marks: Marks) -> list[str]:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mtrobust.core.modes import named_tensors
 from mtrobust.data.seeding import seed_for, seed_generators
 from mtrobust.errors import InputError
 from mtrobust.storage import map_weights
@@ -31,15 +32,15 @@ class InitialWeights:
             # Some releases of transformers leave a meta model's embeddings untied.
             if (tie := getattr(module, "tie_weights", None)) and all(p.is_meta for p in module.parameters()):
                 tie()
-        self.unfilled = [name for name, tensor in _tensors(model).items() if tensor.is_meta]
+        self.unfilled = [name for name, tensor in named_tensors(model).items() if tensor.is_meta]
         if not self.unfilled:
             return
         for prefix, module in model.named_modules():
             if plain := [name for name, value in vars(module).items() if isinstance(value, Tensor) and value.is_meta]:
                 name = f"{prefix}.{plain[0]}".lstrip(".")
                 raise InputError(f"{name} is on the meta device, and is neither a parameter nor a buffer")
-        self._twin = copy.deepcopy(model, {id(t): _like(t, t.to("meta")) for t in _tensors(model).values()})
-        _replace(model, {id(t): _like(t, _stand_in(t)) for t in _tensors(model).values() if t.is_meta})
+        self._twin = copy.deepcopy(model, {id(t): _like(t, t.to("meta")) for t in named_tensors(model).values()})
+        _replace(model, {id(t): _like(t, _stand_in(t)) for t in named_tensors(model).values() if t.is_meta})
 
     def from_files(self, state: Mapping[str, Any], own_names: Mapping[str, str]) -> dict[str, Tensor]:
         """By own name, and mapped, so that a rank reads only its part. `own_names` are by key of the `state` dict."""
@@ -68,12 +69,12 @@ class InitialWeights:
         for name in names:
             units.setdefault(next((block for block in blocks if name.startswith(block)), ""), []).append(name)
         for unit, own in units.items():
-            metas = _tensors(self._twin)
+            metas = named_tensors(self._twin)
             _replace(self._twin, {id(metas[name]): _like(metas[name], _unset(metas[name])) for name in own})
             seed_generators(seed_for(seed, zlib.crc32(unit.encode())))
             with torch.no_grad():
                 _initialise(self._twin, None)
-            reals = _tensors(self._twin)
+            reals = named_tensors(self._twin)
             for name in own:
                 if _is_unset(reals[name]):
                     raise InputError(
@@ -99,10 +100,6 @@ def _initialise(module: Any, hugging_face: Any) -> bool:
     if hugging_face:
         hugging_face._init_weights(module)
     return True
-
-
-def _tensors(model: nn.Module) -> dict[str, Tensor]:
-    return dict(chain(model.named_parameters(), model.named_buffers()))
 
 
 def _replace(model: nn.Module, by_id: Mapping[int, Tensor]) -> None:

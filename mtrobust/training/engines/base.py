@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from mtrobust.core.batch import map_tensors, tensors_in
 from mtrobust.core.memory import free_memory, stop_hoarding
-from mtrobust.core.modes import running_statistics
+from mtrobust.core.modes import named_tensors, running_statistics
 from mtrobust.core.pieces import Local, Stored, fill, map_stored, whole_of
 from mtrobust.core.precision import NARROW, autocast
 from mtrobust.errors import InputError, require_choice
@@ -77,7 +77,7 @@ class Engine:
         if self.shards_optimizer and hasattr(self, "learner"):
             raise InputError(f"{self.name} has already sharded this model: make a new model and Trainer")
         # Engines rename and replace parameters, but keep their order.
-        named = dict(chain(self.model.named_parameters(), self.model.named_buffers()))
+        named = named_tensors(self.model)
         own_names = {id(tensor): name for name, tensor in named.items()}
         self._names = list(named)
         self._unfilled = {id(named[name]) for name in unfilled}

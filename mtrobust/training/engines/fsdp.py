@@ -56,7 +56,7 @@ class FsdpEngine(Engine):
     def scorer(self) -> Iterator[nn.Module]:
         with super().scorer() as scorer:
             yield scorer
-        if self._replica is None:
+        if self.gathers_each_pass:
             # A forward pass with no backward leaves the root's parameters gathered, and stale after the next step.
             self.after_writing()
 
