@@ -21,7 +21,9 @@ def exiting_on_error() -> Iterator[None]:
     try:
         yield
     except (InputError, TrainingError) as error:
-        raise SystemExit(f"mtrobust: error: {error}") from None
+        from mtrobust.console import printable
+
+        raise SystemExit(f"mtrobust: error: {printable(str(error))}") from None
 
 
 def require_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
