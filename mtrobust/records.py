@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from mtrobust.errors import InputError
-from mtrobust.storage import require_known_format
+from mtrobust.storage import MODEL_FILE, load_tensors, require_known_format
 
-__all__ = ["read_evaluation", "read_rows", "read_run"]
+__all__ = ["read_description", "read_evaluation", "read_rows", "read_run"]
 
 
 def read_record(path: Path) -> dict[str, Any]:
@@ -22,6 +22,13 @@ def read_record(path: Path) -> dict[str, Any]:
 
 def read_run(folder: Path) -> dict[str, Any]:
     return read_record(folder / "run.json")
+
+
+def read_description(folder: Path) -> dict[str, Any]:
+    """That of the run in `folder`, or else of the exported model there. Empty if it has neither."""
+    if (folder / "run.json").exists():
+        return read_run(folder)["identity"]["description"]
+    return load_tensors(folder / MODEL_FILE)[1]["description"] if (folder / MODEL_FILE).exists() else {}
 
 
 def read_evaluation(folder: Path) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from mtrobust.errors import InputError, TrainingError
 
 __all__ = [
     "FORMAT_VERSION",
+    "MODEL_FILE",
     "DamagedFile",
     "load_tensors",
     "map_weights",
@@ -29,7 +30,8 @@ __all__ = [
     "writing",
 ]
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
+MODEL_FILE = "model.safetensors"
 
 
 class DamagedFile(InputError):

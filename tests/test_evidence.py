@@ -139,3 +139,17 @@ def test_a_sweeps_command_runs_one_trial_as_the_agents_run(sites, tmp_path):
 def test_tune_needs_something_to_hold_out(tmp_path):
     with pytest.raises(SystemExit, match="either --group or --eval-data"):
         cli("tune", "--data", write_csv(tmp_path / "t.csv", plant_rows(9)), *PLANT_TASKS, "--output", tmp_path)
+
+
+def test_tune_joins_a_groups_spellings_stops_early_and_can_be_widened(tmp_path):
+    rows = plant_rows(120)
+    for row in rows[1::2]:
+        row[3] = row[3].title()
+    table, tuned = write_csv(tmp_path / "t.csv", rows), tmp_path / "tuned"
+    command = ["tune", "--data", table, "--regression", "yield", "--group", "site", "--patience", 1, "--steps", 10]
+    for radius in (0.5, 0, 0.5):
+        cli(*command, "--no-wandb", "--output", tuned, "--radii", radius)
+        assert json.loads((tuned / "tuning.json").read_text())["rho"] == radius
+        assert mtrobust.load(tuned / "final").mtrobust_record["rho"] == [radius]
+    assert len(list(tuned.glob("rho-0-fold-*"))) == 3
+    assert [path.name for path in tuned.glob("final-*")] == ["final-rho-0"]

@@ -124,3 +124,41 @@ def test_a_run_that_left_out_frozen_weights_resumes_and_its_export_opens(tmp_pat
     exported = mtrobust.load(FORMATS / "v4" / "frozen" / "exported", mostly_frozen(tmp_path))
     assert "2.weight" in exported.mtrobust_record["frozen"]
     torch.testing.assert_close(fit_mostly_frozen(tmp_path).state_dict(), exported.state_dict())
+
+
+SKEWED = FORMATS / "v1" / "skewed"  # a long tail, a stray value, an hour, a date and classes that are numbers
+
+
+def test_an_old_model_of_a_skewed_table_keeps_its_scaling_and_its_last_step():
+    expected = json.loads((SKEWED / "predictions.json").read_text())
+    predicted = mtrobust.load(SKEWED / "finished").predict(SKEWED / "new.csv")
+    assert predicted["y"].tolist() == pytest.approx(expected["y"], rel=1e-5)
+    assert predicted["size"].tolist() == expected["size"]
+
+
+@pytest.mark.parametrize("interface", ["command", "script"])
+def test_an_old_run_on_a_skewed_table_resumes_with_its_own_scaling(tmp_path, interface):
+    shutil.copytree(SKEWED / "stopped", tmp_path / "run")
+    table = SKEWED / "table.csv"
+    if interface == "command":
+        command = ["train", "--data", table, "--eval-data", table, "--regression", "y", "--classification", "size"]
+        command += ["--steps", 20, "--width", 4, "--depth", 1, "--no-wandb", "--output", tmp_path / "run"]
+        with pytest.raises(SystemExit, match="holds another run"):
+            cli(*command, "--ignore", "hour")
+        cli(*command)
+    else:
+        encoder = mtrobust.Encoder.fit(table, regression=["y"], classification=["size"], ignore=["day"])
+        train, validation = mtrobust.Table(encoder, table), mtrobust.Table(encoder, table)
+        model = mtrobust.MLP(encoder.n_features, encoder.n_outputs, 4, 1)
+        config = mtrobust.TrainConfig(output=tmp_path / "run", steps=20, wandb=False)
+        mtrobust.Trainer(model, encoder.tasks, config).fit(train, validation)
+    assert mtrobust.load(tmp_path / "run").encoder == mtrobust.load(SKEWED / "finished").encoder
+    resumed, expected = (metric_rows(folder)[-1] for folder in (tmp_path / "run", SKEWED / "finished"))
+    assert resumed["val_loss"] == pytest.approx(expected["val_loss"], rel=1e-3)
+
+
+def test_a_model_with_bends_strays_and_dates_opens():
+    expected = json.loads((FORMATS / "v5" / "skewed" / "predictions.json").read_text())
+    predicted = mtrobust.load(FORMATS / "v5" / "skewed").predict(SKEWED / "table.csv")
+    assert predicted["y"].tolist() == pytest.approx(expected["y"], abs=1e-5)
+    assert predicted["size"].tolist() == expected["size"]

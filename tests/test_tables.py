@@ -158,6 +158,7 @@ def test_useless_columns_and_unseen_categories_are_reported():
         ("a,yield,grade\n1,1,Aa\n2,2,aa\n", "both 'Aa' and 'aa'.*--letter-case"),
         ("a,yield,grade\n1,5,x\n2,5,y\n", "target column 'yield' is 5 in every row"),
         ("yield,grade\n1,x\n2,y\n", "no input column"),
+        (text([ROWS[0], ["°C", "hPa", "l/s", "", "", ""], *ROWS[1:]]), r"row of units below its header \(°C, hPa"),
         (text().encode("utf-16"), "not UTF-8"),
         (text().replace("north", "nörth").encode("cp1252"), "not UTF-8"),
         pytest.param(text([[*ROWS[0], *map(str, range(10_000))], ["1"] * 10_006]), "limit is 10,000", id="wide"),

@@ -12,7 +12,9 @@ from wandb_server import serving
 @pytest.fixture
 def command(tmp_path):
     table = write_csv(tmp_path / "plant.csv", plant_rows())
-    return ["-m", "mtrobust", "train", "--data", table, *PLANT_TASKS, "--steps", 25, "--output", tmp_path / "run"]
+    # With no validation there are no charts, which the stand-in server could not store.
+    settings = ["--steps", 25, "--rho", 0.1, "--holdout", 0]
+    return ["-m", "mtrobust", "train", "--data", table, *PLANT_TASKS, *settings, "--output", tmp_path / "run"]
 
 
 @pytest.fixture

@@ -1,10 +1,11 @@
 """Each command's arguments, and the one call that it makes."""
 
 import sys
+from functools import partial
 from pathlib import Path
 
 from mtrobust.errors import require_number
-from mtrobust.tables.jobs import TableJob, TuneJob
+from mtrobust.tables.jobs import FileOptions, LetterCase, TableConfig, TableJob, TuneJob
 from mtrobust.training.config import TrainConfig
 
 COMMANDS = ("demo", "train", "tune", "predict", "evaluate", "report", "dashboard", "doctor")
@@ -21,37 +22,43 @@ def demo(output: Path | None = None) -> None:
     run_demo(output)
 
 
-def train(tables: TableJob, training: TrainConfig) -> None:
-    """Train a robust multi-task MLP on tables."""
+def train(tables: TableJob, training: TableConfig) -> None:
+    """Train a robust multi-task network on tables."""
     from mtrobust.tables.training import train_on_tables
 
     train_on_tables(tables, training)
 
 
-def tune(tables: TableJob, search: TuneJob, training: TrainConfig) -> None:
+def tune(tables: TableJob, search: TuneJob, training: TableConfig) -> None:
     """Pick rho on held-out rows or groups, show what it trades, and train the final model with it."""
     from mtrobust.tables.tuning import tune_radius
 
     tune_radius(tables, search, training)
 
 
-def predict(folder: Path, /, data: tuple[str, ...]) -> None:
+def predict(
+    folder: Path, /, data: tuple[str, ...], files: FileOptions, probabilities: bool = False, id: tuple[str, ...] = ()
+) -> None:
     """Print CSV: a column for each task and a row for each input row, in the data's own units.
 
     Args:
-        folder: The run's folder, or its best/ folder.
+        folder: The run's folder.
         data: Tables with the input columns.
+        probabilities: Adds a column TASK=CLASS for each class.
+        id: Columns of the tables to print first, as they are.
     """
     from mtrobust.tables.predictions import write_predictions
 
-    write_predictions(folder, data, sys.stdout)
+    write_predictions(folder, data, sys.stdout, probabilities=probabilities, id_columns=id, **vars(files))
 
 
 def evaluate(
     folder: Path,
     /,
     data: tuple[str, ...],
+    files: FileOptions,
     group: str | None = None,
+    letter_case: LetterCase = "auto",
     radii: tuple[float, ...] = TrainConfig.stress_radii,
     stress_rows: int = 4096,
     json: bool = False,
@@ -59,19 +66,23 @@ def evaluate(
     """Print each task's metrics in the data's units: overall, by group, and under random and worst-case shifts.
 
     Args:
-        folder: The run's folder, or its best/ folder.
+        folder: The run's folder.
         data: Tables with the inputs and the targets.
         group: A column to split the rows by, or "file" for the table that each came from.
-        radii: The shifts' lengths, in training standard deviations. Give none to skip them.
+        letter_case: Whether groups that differ only in case are one. auto joins words, and asks about short codes.
+        radii: The shifts' lengths, as for rho. Give none to skip them.
         stress_rows: About how many rows are shifted.
         json: Print JSON.
     """
     from mtrobust.tables.assessing import assess_tables, print_assessment
 
-    print_assessment(assess_tables(folder, data, group, radii, stress_rows), as_json=json)
+    result = assess_tables(folder, data, group, radii, stress_rows, letter_case, **vars(files))
+    print_assessment(result, as_json=json)
 
 
-def report(runs: tuple[Path, ...], /, output: Path = Path("report.html"), data: tuple[str, ...] = ()) -> None:
+def report(
+    runs: tuple[Path, ...], /, files: FileOptions, output: Path = Path("report.html"), data: tuple[str, ...] = ()
+) -> None:
     """Write one self-contained HTML page that compares runs.
 
     Args:
@@ -82,7 +93,8 @@ def report(runs: tuple[Path, ...], /, output: Path = Path("report.html"), data: 
     from mtrobust.reporting.report import write_report
     from mtrobust.tables.assessing import assess_tables
 
-    write_report(runs, output, data, lambda folder: assess_tables(folder, data, None, TrainConfig.stress_radii))
+    assess = partial(assess_tables, data=data, group=None, radii=TrainConfig.stress_radii, **vars(files))
+    write_report(runs, output, data, assess)
     print(output)
 
 

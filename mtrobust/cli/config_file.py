@@ -117,7 +117,7 @@ def _values(node: yaml.Node, name: str, path: Path | None) -> list[str]:
     for item in items:
         if not isinstance(item, yaml.ScalarNode):
             raise InputError(f"{path}: {name} is nested too deeply; give one value, or a flat list")
-        if item.value.startswith("-") and not item.value[1:2].isdigit():
+        if item.value.startswith("-") and item.value != "-" and not item.value[1:2].isdigit():
             raise InputError(f"{path}: the values of {name} cannot start with a dash, found {item.value!r}")
     return [item.value for item in items]
 

@@ -12,9 +12,8 @@ from torch.utils.data import TensorDataset
 
 from mtrobust.core.tasks import Task
 from mtrobust.records import read_run
-from mtrobust.storage import load_tensors
+from mtrobust.storage import MODEL_FILE, load_tensors
 from mtrobust.training.config import TrainConfig
-from mtrobust.training.export import MODEL_FILE
 from mtrobust.training.trainer import Trainer
 
 __all__ = ["Gaps", "gaps_between", "run_trial", "start_reference"]

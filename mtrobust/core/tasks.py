@@ -155,14 +155,14 @@ class Task:
             name, average, weights, ignore_index=ignore_index, n_classes=n_classes, class_axis=class_axis
         )
         row_weight = _label_count(objective) if weights is None else objective.weighted_count
-        return cls._of_labels(objective, "classification", n_classes, row_weight, metrics)
+        return cls.of_labels(objective, "classification", n_classes, row_weight, metrics)
 
     @classmethod
     def next_token(cls, name: str, n_tokens: int, *, metrics: Mapping[str, Any] | None = None) -> "Task":
         """A causal language model's: logits [rows, tokens, n_tokens] against the unshifted ids, over all tokens."""
         require_count(f"n_tokens of task {name!r}", n_tokens, minimum=2)
         objective = Classification(name, "labels", n_classes=n_tokens, class_axis=-1, predicts_next=True)
-        return cls._of_labels(objective, "classification", n_tokens, objective.count, metrics)
+        return cls.of_labels(objective, "classification", n_tokens, objective.count, metrics)
 
     @classmethod
     def binary(
@@ -177,7 +177,7 @@ class Task:
         """Binary cross-entropy of one logit for each label. `pos_weight` multiplies the loss of a positive label."""
         weights = _weights(pos_weight, f"pos_weight of task {name!r}", (1,))
         objective = Binary(name, average, weights, ignore_index=ignore_index)
-        return cls._of_labels(objective, "binary", 1, _label_count(objective), metrics)
+        return cls.of_labels(objective, "binary", 1, _label_count(objective), metrics)
 
     @classmethod
     def multilabel(
@@ -193,10 +193,10 @@ class Task:
         """As `binary`, for logits and targets [rows, n_labels, ...]. `pos_weight` may have a value for each label."""
         weights = _weights(pos_weight, f"pos_weight of task {name!r}", (1, n_labels))
         objective = Binary(name, average, weights, ignore_index=ignore_index)
-        return cls._of_labels(objective, "multilabel", n_labels, _label_count(objective), metrics)
+        return cls.of_labels(objective, "multilabel", n_labels, _label_count(objective), metrics)
 
     @classmethod
-    def _of_labels(
+    def of_labels(
         cls,
         objective: Classification | Binary,
         kind: Kind,

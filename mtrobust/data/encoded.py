@@ -1,7 +1,7 @@
 """Data sets that carry their own preprocessing."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -29,3 +29,7 @@ class EncodedDataset(Dataset[tuple[Tensor, Tensor]], ABC):
     @abstractmethod
     def description(self) -> dict[str, Any]:
         """JSON from which an exported model can repeat the preprocessing."""
+
+    @abstractmethod
+    def continue_with(self, description: Mapping[str, Any]) -> None:
+        """Told the `description` of the run that is being resumed, before any row is read."""

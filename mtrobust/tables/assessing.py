@@ -10,6 +10,7 @@ from mtrobust.errors import InputError
 from mtrobust.evaluation.assessment import SHIFTS, assess
 from mtrobust.evaluation.metrics import headline
 from mtrobust.tables.groups import read_groups
+from mtrobust.tables.jobs import LetterCase
 from mtrobust.tables.loading import load
 from mtrobust.tables.table import Table
 from mtrobust.tables.table_model import TableModel
@@ -27,15 +28,21 @@ def load_table_model(folder: Path) -> TableModel:
 
 
 def assess_tables(
-    folder: Path, data: Sequence[str], group: str | None, radii: Sequence[float], stress_rows: int = 4096
+    folder: Path,
+    data: Sequence[str],
+    group: str | None,
+    radii: Sequence[float],
+    stress_rows: int = 4096,
+    letter_case: LetterCase = "auto",
+    **reading: Any,
 ) -> dict[str, Any]:
+    """`reading` is for `Table`."""
     model = load_table_model(folder)
-    table, groups = (
-        Table(model.encoder, data),
-        None if group is None else read_groups(data, group, tuple(task.name for task in model.encoder.tasks)),
-    )
-    radii = radii if model.encoder.numbers else ()
-    return assess(model.network, model.encoder.tasks, table, radii=radii, groups=groups, stress_rows=stress_rows)
+    table, tasks = Table(model.encoder, data, **reading), model.encoder.tasks
+    names = tuple(task.name for task in tasks)
+    groups = None if group is None else read_groups(data, group, names, table.reading, letter_case)
+    radii = radii if model.encoder.can_shift else ()
+    return assess(model.network, tasks, table, radii=radii, groups=groups, stress_rows=stress_rows)
 
 
 def print_assessment(result: Mapping[str, Any], as_json: bool) -> None:

@@ -1,11 +1,13 @@
 """From a table's columns to the model's inputs and targets, and from its outputs to the user's units."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
+from os import PathLike
+from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,25 +15,33 @@ from mtrobust.console import say
 from mtrobust.core.criteria import TaskCriterion
 from mtrobust.core.tasks import Task
 from mtrobust.errors import InputError
-from mtrobust.tables.chunk import Chunk, fold
-from mtrobust.tables.columns import Categories, Column, Numbers
-from mtrobust.tables.files import read_chunks
-from mtrobust.tables.survey import LetterCase, Survey, Unusable
+from mtrobust.records import read_description
+from mtrobust.tables.chunk import Reading, fold
+from mtrobust.tables.classes import open_classification
+from mtrobust.tables.columns import Categories, Column, DatePart, Numbers, column_from_json, column_to_json
+from mtrobust.tables.jobs import USUAL_MISSING, DateOrder, LetterCase
+from mtrobust.tables.surveying import Roles, survey_tables
 
-__all__ = ["Encoder"]
+__all__ = ["Encoder", "as_texts"]
+
+_GROUPS = ("numbers", "categories", "targets")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Encoder:
-    """Features are the numbers, standardised; then a flag for each that had gaps; then the categories, one-hot.
+    """Features are the numbers and the parts of dates, scaled; then a flag for each that had gaps; then the categories.
 
-    A missing number becomes the training mean. A missing or unseen category is all zeros.
+    A missing number becomes 0, the training mean. A category is one-hot, and all zeros if missing or unseen.
     """
 
     numbers: list[Numbers]
     categories: list[Categories]
     targets: list[Column]
     regression_loss: str = "squared"
+    missing: Sequence[str] = USUAL_MISSING
+    optional: Sequence[str] = ()  # inputs that a table may lack, as one in training did
+    left_out: Sequence[str] = field(default=(), compare=False)  # as having nothing to learn from. It is not stored.
+    is_standard_only: bool = False  # stored in formats 1 to 4, which knew only means and standard deviations
 
     @classmethod
     def fit(
@@ -42,55 +52,61 @@ class Encoder:
         classification: Sequence[str] = (),
         ignore: Sequence[str] = (),
         categorical: Sequence[str] = (),
+        numeric: Sequence[str] = (),
         letter_case: LetterCase = "auto",
         regression_loss: str = "squared",
+        missing: Sequence[str | float] = USUAL_MISSING,
+        encoding: str = "utf-8",
+        date_order: DateOrder | None = None,
         report: Callable[[str], None] = say,
     ) -> Self:
         """Every column that is neither a target nor ignored is an input, unless it has nothing to learn from."""
-        if not regression and not classification:
-            raise InputError("name at least one target column with --regression or --classification")
-        named = [*regression, *classification, *ignore, *categorical]
-        targets = [*(Survey(name, "number") for name in regression), *(Survey(name, "text") for name in classification)]
-        inputs: list[Survey] | None = None
-        for chunk in read_chunks(data, named):
-            if inputs is None:
-                inputs = [*(Survey(name, "text") for name in categorical), *_other_columns(chunk, named, report)]
-                # In order of name, so that the order of a file's columns cannot change the model.
-                inputs.sort(key=lambda survey: (fold(survey.name), survey.name))
-            for survey in (*targets, *inputs):
-                survey.add(chunk)
-
-        columns: dict[Survey, Column] = {}
-        for survey in (*targets, *(inputs or ())):
-            try:
-                columns[survey] = survey.result(letter_case)
-            except Unusable as reason:
-                if survey in targets:
-                    raise InputError(f"target column {survey.name!r} {reason}") from None
-                report(f"column {survey.name!r} is left out: it {reason}")
-        target_columns = [columns.pop(survey) for survey in targets]
-        if not columns:
-            raise InputError("no input column is left besides the targets")
-        numbers = [column for column in columns.values() if isinstance(column, Numbers)]
+        roles = Roles(*map(as_texts, (regression, classification, ignore, categorical, numeric)))
+        found = survey_tables(data, roles, Reading(as_texts(missing), encoding, date_order), letter_case, report)
         return cls(
-            numbers,
-            [column for column in columns.values() if isinstance(column, Categories)],
-            target_columns,
-            regression_loss,
+            numbers=[column for column in found.inputs if isinstance(column, Numbers)],
+            categories=[column for column in found.inputs if isinstance(column, Categories)],
+            targets=found.targets,
+            regression_loss=regression_loss,
+            missing=as_texts(missing),
+            optional=tuple(found.optional),
+            left_out=found.left_out,
         )
 
     @classmethod
-    def from_json(cls, record: Mapping[str, Any]) -> Self:
-        def column(fields: Mapping[str, Any]) -> Any:
-            return (Categories if "labels" in fields else Numbers)(**fields)
+    def of_run(cls, folder: str | PathLike[str]) -> Self:
+        """The one that a run, finished or not, was started with."""
+        if "table" not in (description := read_description(Path(folder))):
+            raise InputError(f"{folder} holds no run on a table")
+        return cls.from_json(description["table"])
 
-        numbers, categories, targets = (
-            list(map(column, record[group])) for group in ("numbers", "categories", "targets")
-        )
-        return cls(numbers, categories, targets, record["regression_loss"])
+    @classmethod
+    def from_json(cls, record: Mapping[str, Any]) -> Self:
+        numbers, categories, targets = (list(map(column_from_json, record[group])) for group in _GROUPS)
+        missing, optional = tuple(record.get("missing", USUAL_MISSING)), tuple(record.get("optional", ()))
+        is_standard_only = "missing" not in record
+        return cls(numbers, categories, targets, record["regression_loss"], missing, optional, (), is_standard_only)
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        record: dict[str, Any] = {group: list(map(column_to_json, getattr(self, group))) for group in _GROUPS}
+        record["regression_loss"] = self.regression_loss
+        return record if self.is_standard_only else record | {"missing": self.missing, "optional": self.optional}
+
+    def stands_in_for(self, new: "Encoder") -> bool:
+        """Whether this stored encoder reads the columns that `new` was asked to, and knows all of its classes."""
+        own, asked = ({fold(column.name): column for column in encoder.inputs} for encoder in (self, new))
+        return (
+            (self.regression_loss, self.missing) == (new.regression_loss, new.missing)
+            and [(c.name, type(c)) for c in self.targets] == [(c.name, type(c)) for c in new.targets]
+            and all(_labels(asked) <= _labels(own) for own, asked in zip(self.targets, new.targets, strict=True))
+            and own.keys() <= {*asked, *map(fold, new.left_out)}
+            and all(self._would_read(column, own.get(name), new) for name, column in asked.items())
+        )
+
+    def become(self, stored: "Encoder") -> None:
+        """In place, so that every table that shares this encoder follows."""
+        vars(self).clear()
+        vars(self).update(vars(stored))
 
     @property
     def inputs(self) -> list[Column]:
@@ -98,12 +114,18 @@ class Encoder:
 
     @property
     def n_features(self) -> int:
-        return len(self.numbers) + len(self._gapped) + sum(len(column.labels) for column in self.categories)
+        return self._category_starts[-1]
 
     @property
     def fixed(self) -> Tensor | None:
-        """The features that a shift leaves alone: a category or a flag cannot move by a little."""
-        return torch.arange(self.n_features) >= len(self.numbers) if self.n_features > len(self.numbers) else None
+        """The features that a shift leaves alone: a code, a category or a flag cannot move by a little."""
+        fixed = torch.ones(self.n_features, dtype=torch.bool)
+        fixed[: len(self.numbers)] = torch.tensor([column.is_code for column in self.numbers], dtype=torch.bool)
+        return fixed if fixed.any() else None
+
+    @property
+    def can_shift(self) -> bool:
+        return not all(column.is_code for column in self.numbers)
 
     @property
     def n_outputs(self) -> int:
@@ -114,39 +136,50 @@ class Encoder:
         return [
             Task.regression(column.name, loss=self.regression_loss, unit=column.std)
             if isinstance(column, Numbers)
-            else Task.classification(column.name, len(column.labels))
+            else open_classification(column.name, len(column.labels))
             for column in self.targets
         ]
 
     def features(self, codes: Tensor) -> Tensor:
         """[rows, n_features] from [rows, inputs], as the columns encode them."""
-        numbers = codes[:, : len(self.numbers)]
-        parts = [numbers.nan_to_num(), numbers[:, self._gapped].isnan()] if self._gapped else [numbers.nan_to_num()]
-        for index, column in enumerate(self.categories, start=len(self.numbers)):
-            parts.append(codes[:, index, None] == torch.arange(len(column.labels)))
-        return torch.cat(parts, dim=1)
+        numbers, labels = codes[:, : len(self.numbers)], codes[:, len(self.numbers) :]
+        features = codes.new_zeros(len(codes), self.n_features)
+        features[:, : len(self.numbers)] = numbers.nan_to_num()
+        if self._gapped:
+            features[:, len(self.numbers) : self._category_starts[0]] = numbers[:, self._gapped].isnan()
+        if self.categories:
+            places = labels.nan_to_num().clamp(min=0).long() + torch.tensor(self._category_starts[:-1])
+            features.scatter_(1, places, (labels >= 0).to(codes.dtype))
+        return features
 
-    def decode(self, output: Any) -> dict[str, np.ndarray]:
-        parts = (part.cpu().reshape(len(part), -1).numpy() for part in TaskCriterion(self.tasks).split_output(output))
-        return {column.name: column.decode(part) for column, part in zip(self.targets, parts, strict=True)}
+    def split(self, output: Any) -> list[Tensor]:
+        """Each task's outputs [rows, width], on the host."""
+        return [part.cpu().reshape(len(part), -1) for part in TaskCriterion(self.tasks).split_output(output)]
+
+    def _would_read(self, asked: Column, own: Column | None, new: "Encoder") -> bool:
+        """Formats 1 to 4 left out some kinds of column, and took a number with many words for a category."""
+        if own is None:
+            was_left_out = isinstance(asked, DatePart) or getattr(asked, "is_partial", False)
+            return self.is_standard_only and (was_left_out or asked.name in new.optional)
+        if self.is_standard_only and not isinstance(asked, Categories):
+            return not isinstance(own, Categories) or asked.has_gaps
+        return type(own) is type(asked)
 
     @cached_property
     def _gapped(self) -> list[int]:
         return [index for index, column in enumerate(self.numbers) if column.has_gaps]
 
+    @cached_property
+    def _category_starts(self) -> list[int]:
+        """And the end of the last."""
+        widths = (len(column.labels) for column in self.categories)
+        return list(accumulate(widths, initial=len(self.numbers) + len(self._gapped)))
 
-def _other_columns(chunk: Chunk, named: Sequence[str], report: Callable[[str], None]) -> list[Survey]:
-    taken: set[int] = set()
-    for name in named:
-        if (index := chunk.index(name)) in taken:
-            raise InputError(f"column {name!r} is named twice among the targets, --ignore and --categorical")
-        taken.add(index)
-    surveys = []
-    for index, name in enumerate(chunk.names):
-        # Data frames save their row index under no name, or under one of these.
-        if not name or name == "Unnamed: 0" or name.startswith("__index_level_"):
-            if index not in taken and chunk.cells.column(index).null_count < len(chunk):
-                report(f"column {index + 1} is left out: it has no name")
-        elif index not in taken:
-            surveys.append(Survey(name, None))
-    return surveys
+
+def as_texts(values: Any) -> tuple[str, ...]:
+    """A data frame's columns may be named by numbers, and one name needs no list."""
+    return tuple(map(str, [values] if isinstance(values, str | int | float) else values))
+
+
+def _labels(column: Column) -> set[str]:
+    return set(map(fold, column.labels)) if isinstance(column, Categories) else set()

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 
 from mtrobust.core.marks import resembles, samples_of
 from mtrobust.errors import InputError
-from mtrobust.storage import load_tensors
+from mtrobust.storage import MODEL_FILE, load_tensors
 from mtrobust.tables.mlp import MLP
-from mtrobust.training.export import MODEL_FILE
 
 __all__ = ["load"]
 
@@ -29,15 +28,13 @@ def load(folder: str | PathLike[str], model: nn.Module | None = None) -> Any:
         unfinished = "; its run has not finished" if Path(folder, "run.json").exists() else ""
         raise InputError(f"{folder} holds no {MODEL_FILE}{unfinished}")
     state, record = load_tensors(path)
+    encoder = None
+    if "table" in record["description"]:
+        from mtrobust.tables.encoder import Encoder
+
+        encoder = Encoder.from_json(record["description"]["table"])
     if model is None:
-        if record["mlp"] is None:
-            raise InputError(
-                f"{path} holds a {record['class']}, which only you can build: use mtrobust.load(folder, model)"
-            )
-        if 2 * (record["mlp"]["depth"] + 1) != len(state):
-            raise InputError(f"{path} does not hold the layers that its header lists")
-        with torch.device("meta"):
-            model = MLP(**record["mlp"])
+        model = _built_in_model(record, encoder, len(state), path)
     state |= _own_pretrained(model, record.get("frozen", {}), path)
     try:
         model.load_state_dict(state, assign=any(parameter.is_meta for parameter in model.parameters()))
@@ -45,13 +42,30 @@ def load(folder: str | PathLike[str], model: nn.Module | None = None) -> Any:
         raise InputError(f"{path} does not fit this model: {error}") from None
     if unfilled := [name for name, buffer in model.named_buffers() if buffer.is_meta]:
         raise InputError(f"{unfilled[0]} is not part of the model's state, so build the model off the meta device")
-    if "table" in record["description"]:
-        from mtrobust.tables.encoder import Encoder
+    if encoder is not None:
         from mtrobust.tables.table_model import TableModel
 
-        model = TableModel(model, Encoder.from_json(record["description"]["table"]))
+        model = TableModel(model, encoder)
     vars(model)["mtrobust_record"] = record
     return model.eval()
+
+
+def _built_in_model(record: Mapping[str, Any], encoder: Any, n_tensors: int, path: Path) -> nn.Module:
+    """On the meta device."""
+    arguments = record["mlp"] or record.get("table_network")
+    if arguments is None:
+        raise InputError(
+            f"{path} holds a {record['class']}, which only you can build: use mtrobust.load(folder, model)"
+        )
+    if 2 * (arguments["depth"] + 1) > n_tensors:
+        raise InputError(f"{path} does not hold the layers that its header lists")
+    if record["mlp"]:
+        with torch.device("meta"):
+            return MLP(**arguments)
+    from mtrobust.tables.network import TableNetwork
+
+    with torch.device("meta"):
+        return TableNetwork(encoder, **arguments)
 
 
 def _own_pretrained(model: nn.Module, marks: Mapping[str, Any], path: Path) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""The default model for tables."""
+"""A plain multi-layer perceptron."""
 
 from itertools import pairwise
 

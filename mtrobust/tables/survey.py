@@ -1,23 +1,30 @@
-"""One pass over the training rows that decides what each column is."""
+"""One pass over a column of the training rows, which decides how it is encoded."""
 
-import math
+import re
 from collections import Counter
-from typing import Literal
+from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from mtrobust.errors import InputError
-from mtrobust.tables.cells import as_labels, guess_kind
+from mtrobust.tables.cells import as_labels, is_text
 from mtrobust.tables.chunk import Chunk, fold
-from mtrobust.tables.columns import Categories, Column, Numbers
+from mtrobust.tables.columns import Categories, Column, DatePart, LabelType, Numbers
+from mtrobust.tables.dates import PARTS, as_seconds, has_either_order, orders_shown, part_of
+from mtrobust.tables.jobs import DateOrder, LetterCase
+from mtrobust.tables.kinds import Kind, guess_kind
+from mtrobust.tables.scaling import Sample, Summary, fit_input, fit_target
+from mtrobust.tables.spellings import merged_spellings, require_clear_case
 
-__all__ = ["LetterCase", "Survey", "Unusable"]
+__all__ = ["Survey", "Unusable"]
 
-LetterCase = Literal["auto", "ignore", "keep"]
-
-MAX_CATEGORIES = 256  # of an input whose kind is guessed
+MAX_CATEGORIES = 256  # of an input whose kind is guessed: the commonest
 MAX_CLASSES = 10_000  # of a target, or of an input that is declared categorical
+_MOST_SPELLINGS = 4 * MAX_CLASSES  # that are counted, with room for those that will merge
+
+_LABEL_TYPES: dict[LabelType, str] = {"truth": "(?i)true|false", "integer": r"0|-?[1-9]\d{0,17}"}
 
 
 class Unusable(Exception):
@@ -25,69 +32,116 @@ class Unusable(Exception):
 
 
 class Survey:
-    """Running statistics of one column. `kind` is None until its cells show it."""
+    """`kind` is None until the cells show it. Numbers and dates are sampled, so memory does not grow with the rows."""
 
-    def __init__(self, name: str, kind: Literal["number", "date", "text"] | None) -> None:
-        self.name, self.kind, self.is_declared = name, kind, kind is not None
-        self.rows = self.count = 0
-        self.mean = self.squares = 0.0
-        self.lowest, self.highest = np.inf, -np.inf
-        self.labels: Counter[str] = Counter()
-        self.label_limit = MAX_CLASSES if self.is_declared else MAX_CATEGORIES
+    def __init__(self, name: str, kind: Kind | None, sample_size: int, is_target: bool = False) -> None:
+        self.name, self.kind, self.is_declared, self.is_target = name, kind, kind is not None, is_target
+        self.numbers = Summary(Sample(sample_size))
+        self._dates = Sample(sample_size)  # as text, since the last row may tell whether the day comes first
+        self._orders: set[DateOrder] = set()
+        self._needs_order = False
+        self._labels: Counter[str] = Counter()
+        self._types: set[pa.DataType] = set()  # of the files whose columns have one
+        self._n_labels = 0
 
     def add(self, chunk: Chunk) -> None:
-        self.rows += len(chunk)
-        self.kind = self.kind or guess_kind(chunk.column(self.name), self.name)
+        self.kind = self.kind or guess_kind(chunk, self.name)
         if self.kind == "number":
-            advice = "" if self.is_declared else "; correct it, or give the column to --categorical or --ignore"
-            values = chunk.numbers(self.name, advice)
-            self._add_numbers(values[~np.isnan(values)])
-        elif self.kind == "text" and len(self.labels) <= 4 * self.label_limit:  # room for spellings that will merge
-            counts = pc.value_counts(as_labels(chunk.column(self.name)).drop_null())
-            self.labels.update(dict(zip(counts.field(0).to_pylist(), counts.field(1).to_pylist(), strict=True)))
+            values = chunk.numbers(self.name) if self.is_target else chunk.measurements(self.name).values
+            self.numbers.add(values[~np.isnan(values)])
+        elif self.kind == "date":
+            self._add_dates(chunk.labels(self.name).drop_null(), chunk.reading.date_order)
+        elif self.kind == "text":
+            self._add_labels(chunk)
 
-    def result(self, letter_case: LetterCase) -> Column:
-        if self.kind == "date":
-            raise Unusable("holds dates; give the year, month or hour as a column of numbers to use it")
-        if not self.count and not self.labels:
+    def columns(self, n_rows: int, letter_case: LetterCase) -> list[Column]:
+        """One, or one for each part of a date."""
+        n_cells = self.numbers.sample.count + self._dates.count + self._n_labels
+        if not n_cells:
             raise Unusable("is empty")
-        if self.kind == "number":
-            if self.lowest == self.highest and (self.is_declared or self.count == self.rows):
-                raise Unusable(f"is {self.lowest:g} in every row")
-            std = float(np.sqrt(self.squares / self.count)) if self.lowest < self.highest else 1.0
-            # Rounded, as the last bits of a sum depend on the processor, and a resumed run must find the same values.
-            digits = 9 - math.floor(math.log10(std or 1))
-            return Numbers(
-                self.name, round(self.mean, digits), round(std, digits) or 1.0, has_gaps=self.count < self.rows
-            )
-        spellings: dict[str, list[str]] = {}
-        for label, _ in sorted(self.labels.items(), key=lambda item: (-item[1], item[0])):
-            spellings.setdefault(label if letter_case == "keep" else fold(label), []).append(label)
-        if len(spellings) > self.label_limit:
-            raise Unusable(f"has more than {self.label_limit:,} different texts")
-        if not self.is_declared and len(spellings) > max(20, self.labels.total() / 2):
-            raise Unusable("looks like an ID, with another text in most rows")
-        for key, found in spellings.items():
-            # "Male" and "male" are one word, but short codes such as the genotypes "Aa" and "aa" may differ.
-            if letter_case == "auto" and len(found) > 1 and len(key) <= 2 and key != "no":
-                raise InputError(
-                    f"column {self.name!r} has both {found[0]!r} and {found[1]!r}; "
-                    "say whether they differ with --letter-case keep or --letter-case ignore"
-                )
-        if len(spellings) == 1 and (self.is_declared or self.labels.total() == self.rows):
-            raise Unusable(f"is {next(iter(self.labels))!r} in every row")
-        return Categories(
-            self.name, sorted((found[0] for found in spellings.values()), key=lambda text: (fold(text), text))
-        )
+        if n_cells == 1 < n_rows and not self.is_declared:
+            raise Unusable("has a value in only one row")
+        if self.kind == "date":
+            return [*self._date_parts(has_gaps=n_cells < n_rows)]
+        if self.kind == "text":
+            return [self._categories(letter_case, has_gaps=n_cells < n_rows)]
+        return [self._scaled_numbers(has_gaps=n_cells < n_rows)]
 
-    def _add_numbers(self, values: np.ndarray) -> None:
-        """Chan's update, which keeps its digits when the mean dwarfs the spread."""
-        if not len(values):
+    def _add_dates(self, text: pa.Array, given_order: DateOrder | None) -> None:
+        self._dates.add(text.to_numpy(zero_copy_only=False))
+        if has_either_order(text):
+            self._needs_order = True
+            self._orders |= {given_order} if given_order else orders_shown(text)
+
+    def _add_labels(self, chunk: Chunk) -> None:
+        cells = chunk.column(self.name).drop_null()
+        if chunk.is_typed and len(cells):
+            self._types.add(cells.type)
+        if len(self._labels) > _MOST_SPELLINGS:
             return
-        mean, count = float(values.mean()), self.count + len(values)
-        self.squares += (
-            float(np.square(values - mean).sum()) + (mean - self.mean) ** 2 * self.count * len(values) / count
-        )
-        self.mean += (mean - self.mean) * (len(values) / count)
-        self.count = count
-        self.lowest, self.highest = min(self.lowest, values.min()), max(self.highest, values.max())
+        counts = pc.value_counts(cells)
+        labels = as_labels(counts.field("values"), chunk.reading.missing).to_pylist()
+        for label, count in zip(labels, counts.field("counts").to_pylist(), strict=True):
+            if label is not None:
+                self._labels[label] += count
+                self._n_labels += count
+
+    def _scaled_numbers(self, has_gaps: bool) -> Numbers:
+        if self.numbers.lowest == self.numbers.highest and (self.is_target or not has_gaps):
+            raise Unusable(f"is {self.numbers.lowest:g} in every row")
+        if self.is_target:
+            return fit_target(self.name, self.numbers, has_gaps)
+        return fit_input(self.name, self.numbers, has_gaps, is_measured=self.is_declared)
+
+    def _date_parts(self, has_gaps: bool) -> list[DatePart]:
+        if len(self._orders) > 1:
+            raise InputError(f"column {self.name!r} has dates with the day first and others with the month first")
+        if self._needs_order and not self._orders:
+            raise Unusable("has dates that do not show whether the day or the month is first; give --date-order")
+        order = next(iter(self._orders), None)
+        seconds = as_seconds(pa.array(self._dates.values, pa.string()), order)
+        has_gaps, seconds = has_gaps or bool(np.isnan(seconds).any()), seconds[~np.isnan(seconds)]
+        parts: list[DatePart] = []
+        for part, least_days in PARTS.items():
+            values, summary = part_of(seconds, part), Summary(Sample(len(seconds)))
+            summary.add(values)
+            if summary.lowest < summary.highest and np.ptp(part_of(seconds, "date")) >= least_days:
+                scale = fit_input(self.name, summary, has_gaps and not parts, is_measured=False)
+                if scale.edges is not None:
+                    scale = replace(scale, limits=[scale.edges[0], scale.edges[-1]])
+                scale = replace(scale, is_code=True)
+                parts.append(DatePart(**vars(scale), part=part, order=order, is_first_part=not parts))
+        if not parts:
+            raise Unusable("has no two different dates")
+        return parts
+
+    def _categories(self, letter_case: LetterCase, has_gaps: bool) -> Categories:
+        spellings = merged_spellings(self._labels, letter_case)
+        if self.is_declared and len(spellings) > MAX_CLASSES:
+            raise Unusable(f"has more than {MAX_CLASSES:,} different texts")
+        if not self.is_declared and len(spellings) > max(20, self._n_labels / 2):
+            raise Unusable("looks like an ID, with another text in most rows")
+        is_partial = not self.is_declared and len(spellings) > MAX_CATEGORIES
+        if is_partial:
+            spellings = dict(list(spellings.items())[:MAX_CATEGORIES])
+            if sum(self._labels[found[0]] for found in spellings.values()) < self._n_labels / 5:
+                raise Unusable(f"has more than {MAX_CATEGORIES} different texts, and none is common")
+        else:
+            require_clear_case(self.name, spellings, letter_case)
+        if len(spellings) == 1 and (self.is_declared or not has_gaps):
+            raise Unusable(f"is {next(iter(self._labels))!r} in every row")
+        labels = sorted((found[0] for found in spellings.values()), key=lambda text: (fold(text), text))
+        return Categories(self.name, labels, self._label_type(labels) if self.is_target else "text", is_partial)
+
+    def _label_type(self, labels: list[str]) -> LabelType:
+        """The column's own, or in a text file that of the cells. 007 stays text."""
+        if any(is_text(pa.nulls(0, own)) for own in self._types):
+            return "text"
+        if self._types and all(map(pa.types.is_floating, self._types)):
+            return "real"
+        for label_type, pattern in _LABEL_TYPES.items():
+            if all(re.fullmatch(pattern, label) for label in labels):
+                return label_type
+        # 1.10 beside 1.1 is a version.
+        are_real = all(re.fullmatch(r"-?(0|[1-9]\d{0,14})(\.\d+)?", label) for label in labels)
+        return "real" if are_real and len(set(map(float, labels))) == len(labels) else "text"

@@ -1,39 +1,155 @@
-"""Training the default MLP on tables."""
+"""Training the default model on tables."""
 
+import math
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
 import torch
+from torch import nn
 
 from mtrobust.console import say
+from mtrobust.records import read_description, read_run
+from mtrobust.tables.columns import Categories
 from mtrobust.tables.encoder import Encoder
-from mtrobust.tables.jobs import TableJob
+from mtrobust.tables.head_start import start_network
+from mtrobust.tables.jobs import TableConfig, TableJob
 from mtrobust.tables.mlp import MLP
+from mtrobust.tables.network import TableNetwork
+from mtrobust.tables.radius import sized_radii
 from mtrobust.tables.table import Table
+from mtrobust.training.callbacks import Callback
 from mtrobust.training.config import TrainConfig
 from mtrobust.training.launch import join_launch
 from mtrobust.training.trainer import Result, Trainer
 
 __all__ = ["fit_table", "read_tables", "train_on_tables"]
 
+_NOT_FOR_THE_ENCODER = ("data", "eval_data", "holdout", "width", "depth")
+_LEAST_HELD_OUT, _MOST_HELD_OUT = 5, 4096
+_CHECKED_ROWS = 2**17  # in a larger table, a class is too unlikely to be held out whole
+_PATIENCE_STEPS, _AUDIT_EVERY = 400, 200
+_EMA_DECAY, _LEAST_AVERAGED_STEPS = 0.98, 500
 
-def read_tables(job: TableJob) -> tuple[Table, Table | None]:
+
+def train_on_tables(job: TableJob, config: TableConfig) -> Result:
+    return fit_table(job, config, *read_tables(job, config, config.output))
+
+
+def read_tables(job: TableJob, config: TableConfig, earlier_run: Path) -> tuple[Table, Table | None]:
     """The training and validation rows. Rank 0 alone surveys the columns, so that all ranks encode alike."""
     launch = join_launch()
-    report = say if launch.is_main else lambda _: None
-    roles = {
-        name: getattr(job, name)
-        for name in ("regression", "classification", "ignore", "categorical", "letter_case", "regression_loss")
-    }
-    encoder = launch.on_main(lambda: Encoder.fit(job.data, **roles))
-    with launch.together():
-        train = Table(encoder, job.data, report=report)
-        return train, Table(encoder, job.eval_data, report=report) if job.eval_data else None
+    encoder = launch.on_main(lambda: _encoder_for(job, config, earlier_run))
+
+    def read(data: Sequence[str]) -> Table:
+        report = say if launch.is_main else lambda _: None
+        return Table(encoder, data, encoding=job.encoding, date_order=job.date_order, report=report)
+
+    tables = None
+    for turn in (launch.is_main, not launch.is_main):  # rank 0 first, as whoever fills the cache finds the odd cells
+        with launch.together():
+            tables = (read(job.data), read(job.eval_data) if job.eval_data else None) if turn else tables
+    assert tables is not None
+    return tables
 
 
-def fit_table(job: TableJob, config: TrainConfig, train: Table, validation: Table | None) -> Result:
+def fit_table(
+    job: TableJob, config: TableConfig, train: Table, validation: Table | None, callbacks: Sequence[Callback] = ()
+) -> Result:
+    launch = join_launch()
+    if validation is None and not train.encoder.is_standard_only:
+        train, validation = _held_out(train, job.holdout, config.seed)
+    model, settings = launch.on_main(lambda: _set_up(job, config, train, validation))
+    return Trainer(model, train.encoder.tasks, settings, callbacks=callbacks).fit(train, validation)
+
+
+def _encoder_for(job: TableJob, config: TableConfig, earlier_run: Path) -> Encoder:
+    """Stored weights need the scaling that they were trained with: that of an older format, or of `init_from`."""
+    notes: list[str] = []
+    options = {field.name: getattr(job, field.name) for field in fields(job) if field.name not in _NOT_FOR_THE_ENCODER}
+    try:
+        encoder = Encoder.fit(job.data, **options, report=notes.append)
+        is_resumed = (earlier_run / "run.json").exists()
+        source = earlier_run if is_resumed else config.init_from
+        if source is not None and "table" in read_description(source):
+            stored = Encoder.of_run(source)
+            if (stored.is_standard_only or config.init_from) and stored.stands_in_for(encoder):
+                notes = [f"the columns are read and scaled as they were in {source}"]
+                return stored
+        return encoder
+    finally:
+        for note in notes:
+            say(note)
+
+
+def _held_out(table: Table, share: float, seed: int) -> tuple[Table, Table | None]:
+    """At random, but with a row of every class left to train on. A tiny table has none to spare."""
+    if not share or len(table) < 4 * _LEAST_HELD_OUT:
+        return table, None
+    count = min(max(round(share * len(table)), _LEAST_HELD_OUT), _MOST_HELD_OUT)
+    rows = np.random.RandomState(seed).permutation(len(table))[:count]
+    is_held = np.zeros(len(table), dtype=bool)
+    is_held[rows] = True
+    if len(table) <= _CHECKED_ROWS:
+        for column, labels in zip(table.encoder.targets, table.targets(np.arange(len(table))).numpy().T, strict=True):
+            if isinstance(column, Categories):
+                is_held &= np.isin(labels, labels[~is_held]) | np.isnan(labels)
+    rows = np.flatnonzero(is_held)
+    if table.targets(rows).isnan().all():
+        return table, None
+    return table.select(~is_held), table.select(rows)
+
+
+def _set_up(
+    job: TableJob, config: TableConfig, train: Table, validation: Table | None
+) -> tuple[nn.Module, TrainConfig]:
+    """The model, and the settings with each choice made. A run that is resumed keeps those that it made."""
     encoder = train.encoder
     torch.manual_seed(config.seed)
-    model = MLP(encoder.n_features, encoder.n_outputs, job.width, job.depth)
-    return Trainer(model, encoder.tasks, config).fit(train, validation)
+    model: nn.Module
+    if encoder.is_standard_only or job.depth == 0:
+        model = MLP(encoder.n_features, encoder.n_outputs, job.width, job.depth)
+    else:
+        model = TableNetwork(encoder, job.width, job.depth)
+        start_network(model, train, config.filled(rho=0.0, best_metric="val_loss").radii, config.seed)
+
+    chosen = _schedule(config, train, validation)
+    if (config.output / "run.json").exists():
+        stored = read_run(config.output)["identity"]["settings"]
+        chosen |= {name: stored.get(name) for name in ("rho", "ema_decay", "eval_every", "best_metric", "patience")}
+        chosen["rho"] = tuple(chosen["rho"]) if isinstance(chosen["rho"], list) else chosen["rho"]
+    elif config.rho is None:
+        chosen["rho"] = _default_radius(model, train, validation, config.filled(**chosen, rho=TrainConfig.rho))
+    if not encoder.can_shift:
+        say("no input is a measurement that can shift, so training is plain; --numeric makes a column one")
+    return model, config.filled(**chosen)
 
 
-def train_on_tables(job: TableJob, config: TrainConfig) -> Result:
-    return fit_table(job, config, *read_tables(job))
+def _default_radius(model: nn.Module, train: Table, validation: Table | None, config: TrainConfig) -> Any:
+    if not train.encoder.can_shift:
+        return 0.0
+    if (config.lam, config.epsilon, config.noise_scale) != (None, None, None):  # these only make sense with a known ρ
+        return config.rho
+    radii = sized_radii(model, train, validation or train, config)
+    return radii[0] if len(set(radii)) == 1 else radii
+
+
+def _schedule(config: TableConfig, train: Table, validation: Table | None) -> dict[str, Any]:
+    """When to validate, and when to stop."""
+    steps = config.steps if config.epochs is None else config.epochs * math.ceil(len(train) / config.batch_size)
+    # The least clean loss belongs to a model that has not yet become as robust as the user asked.
+    is_asked = config.rho is not None and np.any(config.rho) and config.audit_batches > 0
+    mean = "balanced_" if len(train.encoder.tasks) > 1 else ""
+    chosen: dict[str, Any] = {
+        "ema_decay": _EMA_DECAY if steps >= _LEAST_AVERAGED_STEPS else None,
+        "best_metric": f"val_{mean}robust_loss" if is_asked and train.encoder.can_shift else f"val_{mean}loss",
+        "audit_every": _AUDIT_EVERY,
+    }
+    if validation is not None:
+        affordable = min(len(validation) / config.batch_size, steps / 10)
+        chosen["eval_every"] = 10 * math.ceil(max(50 if is_asked else 20, steps / 100, affordable) / 10)
+        if config.epochs is None and config.steps == TrainConfig.steps:
+            chosen["patience"] = max(_PATIENCE_STEPS // (config.eval_every or chosen["eval_every"]), 3)
+    return chosen

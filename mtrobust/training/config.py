@@ -12,7 +12,7 @@ __all__ = ["TrainConfig"]
 # These change how a run is carried out and not what it computes, so a resumed run may change them.
 _OPERATIONAL = {
     *("output", "sample_parallel", "accumulation", "chunk_size", "workers", "precision", "gather_once", "compile"),
-    *("activation_checkpointing", "stress_radii", "stress_batches", "audit_batches"),
+    *("activation_checkpointing", "stress_radii", "stress_batches", "audit_batches", "audit_every", "export"),
     *("log_every", "checkpoint_every", "checkpoint_minutes", "stop_after", "quiet"),
     *("wandb", "wandb_project", "wandb_name", "wandb_group", "wandb_tags", "wandb_entity"),
 }
@@ -26,7 +26,7 @@ class TrainConfig:
     """Another run's folder, or its best/, whose weights, variances and lambdas a new run starts from."""
 
     rho: float | tuple[float, ...] = 0.1
-    """The size of the shifts to withstand, in input units (standard deviations, for a table). 0 trains plainly.
+    """The size of the shifts to withstand, in input units. 0 trains plainly.
     One value, or one for each task."""
     cost: str | tuple[str, ...] = "t-NC-2-2"
     """The transport cost: t-NC-k-p, or t-NLC-k-p-kappa to move targets too, for the norm k and the power p.
@@ -92,10 +92,14 @@ class TrainConfig:
     """The validation metric that picks the model kept in best/, such as val_rmse/NOX."""
     best_is: Literal["highest", "lowest"] | None = None
     """Which way best_metric improves. None takes it from the metric."""
+    export: Literal["last", "best"] | None = None
+    """Which model a run with validation data ends with. None is the best for a table, and otherwise the last."""
     patience: int | None = None
     """Stops after this many validations without a better model."""
     audit_batches: int = 2
     """Validation batches that a much stronger search attacks, for val_robust_loss and search_quality. 0 skips it."""
+    audit_every: int | None = None
+    """Steps between the validations that include the audit, unless best_metric needs it. None is every one."""
     stress_radii: tuple[float, ...] = (0.05, 0.1, 0.2, 0.4)
     """The shifts, besides rho, under which the final model is tested on validation data."""
     stress_batches: int = 4
@@ -152,6 +156,8 @@ class TrainConfig:
             raise InputError(f"ema_decay must be between 0 and 1, found {self.ema_decay}")
         if self.best_is is not None:
             require_choice("best_is", self.best_is, ("highest", "lowest"))
+        if self.export is not None:
+            require_choice("export", self.export, ("last", "best"))
         self._check_mixing()
         for radius in self.radii:
             require_number("rho", radius, allow_zero=True)
@@ -167,6 +173,7 @@ class TrainConfig:
         for name in (
             *("n_samples", "steps", "batch_size", "eval_every", "patience", "sample_parallel", "accumulation"),
             *("search_steps", "n_starts", "chunk_size", "log_every", "checkpoint_every", "stop_after", "eval_batches"),
+            "audit_every",
         ):
             require_count(name, getattr(self, name))
         for name in ("seed", "workers", "stress_batches", "audit_batches"):
@@ -181,6 +188,10 @@ class TrainConfig:
     @property
     def radii(self) -> tuple[float, ...]:
         return tuple(self.rho) if isinstance(self.rho, list | tuple) else (self.rho,)
+
+    @property
+    def validation_interval(self) -> int:
+        return self.eval_every or 10 * math.ceil(self.steps / 100)
 
     def learning_rate_share(self, step: int) -> float:
         """The share of the peak learning rate at `step`, counted from 0."""

@@ -14,15 +14,14 @@ from mtrobust.storage import load_tensors, stream_tensors
 from mtrobust.training.engines import Engine
 from mtrobust.training.snapshot import Snapshot
 
-__all__ = ["MODEL_FILE", "describe_model", "save_in_own_format", "write_whole"]
-
-MODEL_FILE = "model.safetensors"
+__all__ = ["describe_model", "save_in_own_format", "write_whole"]
 
 
 def describe_model(model: nn.Module, tasks: Sequence[Task], description: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "class": type(model).__name__,
         "mlp": getattr(model, "mlp_arguments", None),
+        "table_network": getattr(model, "table_arguments", None),
         "tasks": [{"name": task.name, "kind": task.kind, "width": task.width} for task in tasks],
         "description": dict(description),
     }

@@ -7,7 +7,7 @@ from typing import Any
 
 from mtrobust.console import say
 from mtrobust.core.grid import Grid
-from mtrobust.records import read_evaluation
+from mtrobust.records import read_evaluation, read_rows
 from mtrobust.reporting.progress import print_summary, print_worst_case
 from mtrobust.reporting.tracking import Tracker, WandbRun
 from mtrobust.training.config import TrainConfig
@@ -75,11 +75,17 @@ class Journal:
         if self._tracker is not None:
             self._tracker.flush(to_disk=True)
 
-    def show_result(self, parts: Parts) -> None:
+    def show_result(self, parts: Parts, ends_with_best: bool) -> None:
         if self.is_shown:
             tasks = zip(parts.robust.criterion.tasks, parts.robust.threats, strict=True)
             radii = {task.name: threat.rho for task, threat in tasks}
-            print_summary(parts.position.row, list(radii))
+            row, best = parts.position.row, parts.position.best.step
+            if ends_with_best and best not in (None, row["step"]):
+                say(
+                    f"of {row['step']} steps, step {best} had the best {self.config.best_metric}, and its model is kept"
+                )
+                row = next((logged for logged in read_rows(self.config.output) if logged["step"] == best), row)
+            print_summary(row, list(radii))
             print_worst_case(read_evaluation(self.config.output), radii)
 
     def _start(self, run_id: str, step: int, settings: Mapping[str, Any]) -> None:

@@ -10,10 +10,10 @@ from mtrobust.core.pieces import Piece
 from mtrobust.data.opening import Sources
 from mtrobust.errors import InputError
 from mtrobust.settings import save_settings
-from mtrobust.storage import FORMAT_VERSION, load_tensors
+from mtrobust.storage import FORMAT_VERSION, MODEL_FILE, load_tensors
 from mtrobust.training.checkpoints import FROZEN_FILE, own_share, read_checkpoint
 from mtrobust.training.config import TrainConfig
-from mtrobust.training.export import MODEL_FILE, write_whole
+from mtrobust.training.export import write_whole
 from mtrobust.training.identity import changes
 from mtrobust.training.launch import Launch
 from mtrobust.training.migrations import changed_weights, upgraded_identity
@@ -105,7 +105,6 @@ class Run:
         left_out = {key: pretrained[name] for key, name in parts.engine.state_names.items() if name in pretrained}
         record = {
             **about_model,
-            "step": parts.position.step,
             "rho": self.config.radii,
             "task_states": task_states(self.identity, parts.replicated.state_dict()),
             "frozen": left_out,
@@ -117,6 +116,17 @@ class Run:
                 if key not in left_out and (self.launch.is_main or isinstance(local, Piece))
             }
             self.writer.write("export", Snapshot(own), partial(write_whole, path, record), waits)
+
+    def adopt_best(self, parts: Parts) -> int:
+        """Put the weights of best/, if there are any, in the model. Returns the step that the model is then from."""
+        path = self.folder.path / "best" / MODEL_FILE
+        if not self.launch.on_main(path.exists):
+            return parts.position.step
+        with self.launch.together():
+            weights, record = load_tensors(path, verify=self.launch.is_main)
+        with self.launch.together():
+            parts.engine.load(weights.items())
+        return record["step"]
 
     def finish(self, row: Mapping[str, Any], probe: Mapping[str, Any]) -> None:
         self.launch.on_main(lambda: self.folder.write_record(self._record | {"result": row, "probe": probe}))

@@ -15,9 +15,22 @@ __all__ = ["RunData"]
 
 class RunData:
     def __init__(
-        self, train: Any, validation: Any, layout: Layout, collate: Collates, seed: int, may_reread: bool
+        self,
+        train: Any,
+        validation: Any,
+        layout: Layout,
+        collate: Collates,
+        seed: int,
+        may_reread: bool,
+        stored: Mapping[str, Any],
     ) -> None:
-        """`may_reread` is False on the rank and in the job that must not lose a stream's first rows."""
+        """`may_reread` is False on the rank and in the job that must not lose a stream's first rows.
+
+        `stored` is the description of the run that is being resumed.
+        """
+        for dataset in train.values() if isinstance(train, Mapping) else [train]:
+            if isinstance(dataset, EncodedDataset):
+                dataset.continue_with(stored)
         self.train = open_sources(train, layout, collate, seed)
         self.validation = {} if validation is None else open_sources(validation, layout, collate)
         if isinstance(collate, Mapping) and (unknown := collate.keys() - {*self.train, *self.validation}):

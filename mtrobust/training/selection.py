@@ -10,9 +10,10 @@ from mtrobust.evaluation.audit import Audit
 from mtrobust.evaluation.metrics import Metrics
 from mtrobust.training.config import TrainConfig
 
-__all__ = ["Best", "audit_row", "is_maximised", "validation_row"]
+__all__ = ["Best", "audit_row", "balanced_row", "is_maximised", "loss_floor", "validation_row"]
 
 _MEANS = ("loss", "error")
+_BALANCED = {"val_balanced_loss": "val_loss", "val_balanced_robust_loss": "val_robust_loss"}
 _BY_NAME = {"loss": False, "error": False, "accuracy": True}
 
 
@@ -37,6 +38,18 @@ def audit_row(names: Sequence[str], metrics: Metrics, audit: Audit) -> dict[str,
             robust.append(metrics[name]["loss"] + premium)
             row |= {f"val_robust_loss/{name}": robust[-1], f"search_quality/{name}": quality}
     return row | ({"val_robust_loss": sum(robust) / len(robust)} if robust else {})
+
+
+def loss_floor(task: Task) -> float:
+    """Added to a loss before a ratio is taken. A few labels that are all right can make it nearly 0, and say little."""
+    return 1e-9 if task.kind in ("regression", "custom") else 0.1
+
+
+def balanced_row(row: Mapping[str, float], tasks: Sequence[Task], name: str) -> dict[str, float]:
+    """The geometric mean of the tasks' losses, if `name` asks for it. In a plain mean a precise task has no say."""
+    keys = {f"{_BALANCED.get(name)}/{task.name}": task for task in tasks}
+    logs = [math.log(max(row[key], 0) + loss_floor(task)) for key, task in keys.items() if key in row]
+    return {name: math.exp(sum(logs) / len(logs))} if logs else {}
 
 
 def is_maximised(
@@ -64,7 +77,7 @@ def is_maximised(
 
 def _directions(tasks: Sequence[Task], sets: Sequence[str], is_audited: bool) -> dict[str, bool | None]:
     """Whether higher is better, for each key of a validation row."""
-    known: dict[str, bool | None] = {f"val_{key}": False for key in _MEANS}
+    known: dict[str, bool | None] = {f"val_{key}": False for key in (*_MEANS, "balanced_loss")}
     for task in tasks:
         metrics = task.mean_metrics | {name: metric for name, (metric, _) in task.whole_set_metrics.items()}
         for name, metric in metrics.items():
@@ -73,6 +86,7 @@ def _directions(tasks: Sequence[Task], sets: Sequence[str], is_audited: bool) ->
                 known[f"val_{name}/{task.name}{suffix}"] = _BY_NAME.get(name) if direction is None else direction
     if is_audited:
         known |= dict.fromkeys(["val_robust_loss", *(f"val_robust_loss/{task.name}" for task in tasks)], False)
+        known["val_balanced_robust_loss"] = False
     return known
 
 

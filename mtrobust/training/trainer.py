@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from mtrobust.core.batch import ceil_div, map_tensors
+from mtrobust.core.batch import map_tensors
 from mtrobust.core.criteria import TaskCriterion
 from mtrobust.core.grid import make_grid
 from mtrobust.core.modes import has_batch_norm, start_training
@@ -23,13 +23,15 @@ from mtrobust.data.seeding import keeping_generators
 from mtrobust.data.source import Loading
 from mtrobust.errors import InputError, TrainingError
 from mtrobust.evaluation.metrics import Metrics
+from mtrobust.records import read_description
 from mtrobust.reporting.progress import Progress, print_metrics
+from mtrobust.storage import MODEL_FILE
 from mtrobust.training.balancer import configured_weighting
 from mtrobust.training.callbacks import Callback, Callbacks
 from mtrobust.training.checks import configured_loss, full_precision_dtype, try_out
 from mtrobust.training.config import TrainConfig
 from mtrobust.training.engines import make_engine
-from mtrobust.training.export import MODEL_FILE, describe_model, save_in_own_format
+from mtrobust.training.export import describe_model, save_in_own_format
 from mtrobust.training.identity import agreed_identity, dropout_in_calls
 from mtrobust.training.initial import InitialWeights, WeightFiles
 from mtrobust.training.journal import Journal
@@ -210,8 +212,7 @@ class Trainer:
     def _report(self, progress: Progress) -> None:
         """Validate and log, where due."""
         config, position, is_last = self.config, self.parts.position, self._is_done()
-        eval_every = config.eval_every or 10 * ceil_div(config.steps, 100)
-        validating = self._data.validation and (is_last or self._is_due(eval_every))
+        validating = self._data.validation and (is_last or self._is_due(config.validation_interval))
         if not (validating or is_last or self._is_due(config.log_every)):
             return
         skipped_before = position.row.get("skipped_steps", 0)
@@ -239,7 +240,7 @@ class Trainer:
         """Add to the step's row, and keep the model if it is the best so far."""
         row, name = self.parts.position.row, self.config.best_metric
         with self.parts.average.applied():
-            row |= self._validator.row(self._data.validation, self.step)
+            row |= self._validator.row(self._data.validation, self.step, is_last=self._is_done())
         self._call("on_validation", dict(row))
         row |= self._take_logged()
         if name not in row:
@@ -249,7 +250,7 @@ class Trainer:
             return
         self.parts.schedule.after_validation(row[name])
         if self.parts.position.best.consider(row[name], self._is_maximised, self.step):
-            self._export("best", waits=self._callbacks.exist)  # one may read it
+            self._export("best", self.step, waits=self._callbacks.exist)  # one may read it
 
     def _save(self, waits: bool = True) -> None:
         self._journal.flush()
@@ -261,7 +262,8 @@ class Trainer:
         position, name = self.parts.position, self.config.best_metric
         if is_done := self._is_done():
             self.parts.average.adopt()
-            self._export(".", waits=True)
+            step = self._run.adopt_best(self.parts) if self._ends_with_best else self.step
+            self._export(".", step, waits=True)
             self._last_probe = self.parts.probe.take()  # before a callback can load other weights
             if name in position.row and self._data.validation and position.best.value is None:
                 raise TrainingError(f"{name} was never finite, so there is no best/. The last model has been exported")
@@ -276,15 +278,17 @@ class Trainer:
     def _prepare(self, train: Any, validation: Any) -> dict[str, Any]:
         """Make and try the parts, writing nothing. Returns the run's identity."""
         config, launch, robust = self.config, self.launch, self.robust
-        if config.patience and validation is None:
-            raise InputError("patience needs validation data")
+        if (config.patience or config.export == "best") and validation is None:
+            raise InputError(f"{'patience' if config.patience else 'exporting the best model'} needs validation data")
         self._callbacks = Callbacks(self.callbacks, launch)
         has_progress = self._run.has_progress()
         loading = Loading(config.batch_size, self.grid, launch.device, config.workers, 1 + has_batch_norm(self.model))
         self._validator = Validator(self.engine, robust, self.criterion, loading, config, self._journal)
         with launch.together():
             may_reread = self._run.folder.has_record() or not launch.is_main
-            data = self._data = RunData(train, validation, self._layout, self.collate, config.seed, may_reread)
+            stored = read_description(config.output) if self._run.folder.has_record() else {}
+            data = self._data = RunData(train, validation, self._layout, self.collate, config.seed, may_reread, stored)
+            self._ends_with_best = config.export == "best" or (config.export is None and bool(data.description))
             self.description = {**self.description, **data.description}
             if robust.site.fixed is None:
                 robust.site.fixed = data.fixed
@@ -304,6 +308,7 @@ class Trainer:
                 config,
             )
             self.config = self.parts.config
+            self._validator = replace(self._validator, config=self.config)
         identity = agreed_identity(self.parts, data, self._make_scheduler, self.description)
         drawn = self.parts.start_engine(self._initial, self._make_scheduler)
         with launch.together():
@@ -316,9 +321,9 @@ class Trainer:
             self._journal.say(f"{len(drawn):,} tensors of the meta device, such as {drawn[0]}, start at random")
         return identity
 
-    def _export(self, subfolder: str, waits: bool) -> None:
+    def _export(self, subfolder: str, step: int, waits: bool) -> None:
         record = describe_model(self.model, self.criterion.tasks, self.description)
-        self._run.export(subfolder, self.parts, record, waits)
+        self._run.export(subfolder, self.parts, record | {"step": step}, waits)
 
     def _call(self, hook: str, *arguments: Any) -> None:
         if self._callbacks.exist:
@@ -346,6 +351,6 @@ class Trainer:
         return Result(self.step, self._is_done() or self._run.has_finished, self.parts.position.row)
 
     def _show(self, message: str) -> Result:
-        self._journal.show_result(self.parts)
+        self._journal.show_result(self.parts, self._ends_with_best)
         self._journal.say(message)
         return self._result()

@@ -18,7 +18,7 @@ from mtrobust.robust.loss import RobustLoss
 from mtrobust.training.config import TrainConfig
 from mtrobust.training.engines import Engine
 from mtrobust.training.journal import Journal
-from mtrobust.training.selection import audit_row, validation_row
+from mtrobust.training.selection import audit_row, balanced_row, validation_row
 
 __all__ = ["Validator"]
 
@@ -45,22 +45,27 @@ class Validator:
             self.journal.warn(left_out_note(measured.n_left_out))
         return measured
 
-    def row(self, sources: Sources, step: int) -> dict[str, float]:
+    def row(self, sources: Sources, step: int, is_last: bool) -> dict[str, float]:
         measured = self.measure(sources, self.config.eval_batches)
         row = validation_row(measured.overall, dict(zip(sources, measured.by_group, strict=False)))
-        if not self.audits:
-            return row
-        found = self._audit(sources, has_broken_rows=measured.n_left_out > 0)
-        qualities = zip(self.criterion.names, found.quality.tolist(), strict=True)
-        if weak := [f"{quality:.0%} for {name!r}" for name, quality in qualities if quality < _WEAK_SEARCH]:
-            found_share = f"the search finds {', '.join(weak)} of what a stronger one does"
-            self.journal.say(f"at step {step} {found_share}; a run with more search_steps would be more robust")
-        return row | audit_row(self.criterion.names, measured.overall, found)
+        name = self.config.best_metric
+        is_due = step % (self.config.audit_every or 1) < self.config.validation_interval
+        if self.audits and (is_due or is_last or "robust_loss" in name.partition("/")[0]):
+            found = self._audit(sources, has_broken_rows=measured.n_left_out > 0)
+            self._tell_if_weak(found, step)
+            row |= audit_row(self.criterion.names, measured.overall, found)
+        return row | balanced_row(row, self.criterion.tasks, name)
 
     def stress_test(self, sources: Sources) -> dict[str, Any]:
         radii = [*self.config.stress_radii, *self.config.radii]
         with self._assessor(sources, self.config.eval_batches) as assessor:
             return assessor.report(self.robust.site, radii, self.config.stress_batches)
+
+    def _tell_if_weak(self, found: Audit, step: int) -> None:
+        qualities = zip(self.criterion.names, found.quality.tolist(), strict=True)
+        if weak := [f"{quality:.0%} for {name!r}" for name, quality in qualities if quality < _WEAK_SEARCH]:
+            found_share = f"the search finds {', '.join(weak)} of what a stronger one does"
+            self.journal.say(f"at step {step} {found_share}; a run with more search_steps would be more robust")
 
     def _audit(self, sources: Sources, has_broken_rows: bool) -> Audit:
         robust, grid, found = self.robust, self.loading.grid, []

@@ -11,9 +11,8 @@ from mtrobust.core.pieces import Stored
 from mtrobust.core.ranks import Ranks
 from mtrobust.errors import InputError
 from mtrobust.records import read_run
-from mtrobust.storage import load_tensors
+from mtrobust.storage import MODEL_FILE, load_tensors
 from mtrobust.training.checkpoints import read_checkpoint, verify_share
-from mtrobust.training.export import MODEL_FILE
 from mtrobust.training.parts import Parts
 from mtrobust.training.run_folder import RunFolder
 

@@ -1,0 +1,128 @@
+"""What the default network is given before its first step, from quick fits to a sample of the training rows."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from sklearn.ensemble import ExtraTreesRegressor
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression, RidgeCV
+from sklearn.model_selection import KFold
+
+from mtrobust.core.tasks import Task
+from mtrobust.tables.network import TableNetwork
+from mtrobust.tables.table import Table
+
+__all__ = ["start_network"]
+
+_RIDGE_ROWS, _ROWS, _LEAST_LABELS = 8192, 4096, 10
+_TREES, _MOST_CLASSES = 30, 32
+_LEAST_RELEVANCE, _MOST_RELEVANCE = 0.05, 2
+_PENALTIES, _LOGISTIC_CS = np.logspace(-6, 4, 21), np.logspace(-2, 2, 5)
+_LOGIT_SCALE = 0.15
+
+
+class _Linear(NamedTuple):
+    weight: np.ndarray  # [inputs, outputs]
+    bias: np.ndarray
+    error: float  # on rows that it was not fitted to
+    left: float  # the size of what it leaves to the network
+
+
+def start_network(network: TableNetwork, train: Table, radii: Sequence[float], seed: int) -> None:
+    """By itself, a network finds neither a linear law nor the few columns that matter in a small or wide table."""
+    tasks, (features, targets) = train.encoder.tasks, train.sample(_RIDGE_ROWS, seed)
+    inputs, n_features = network.linear_inputs(features).double().numpy(), features.shape[1]
+    labelled = {}
+    for index, labels in enumerate(targets.double().numpy().T):
+        if (is_known := ~np.isnan(labels)).sum() >= _LEAST_LABELS and np.ptp(labels[is_known]) > 0:
+            labelled[index] = is_known, labels[is_known]
+
+    n_trees = max(round(_TREES / math.sqrt(len(tasks))), 4)
+    gains = [
+        _gains(inputs[rows, :n_features][:_ROWS], labels[:_ROWS], tasks[index], n_trees, seed)
+        for index, (rows, labels) in labelled.items()
+    ]
+    relevance = np.sqrt(np.max(gains or [np.ones(n_features)], axis=0)).clip(_LEAST_RELEVANCE, _MOST_RELEVANCE)
+    network.focus(relevance)
+
+    starts, scalings = np.cumsum([0, *(task.width for task in tasks)]), _scalings(inputs, network, relevance)
+    for index, (rows, labels) in labelled.items():
+        if (fit := _linear_start(inputs[rows], labels, tasks[index], scalings, seed)) is not None:
+            outputs = slice(starts[index], starts[index + 1])
+            network.linear_weight[:, outputs] = torch.from_numpy(fit.weight)
+            network.linear_bias[outputs] = torch.from_numpy(fit.bias)
+            # The network must also be able to undo as much of it as the radius asks for.
+            network.output_scale[outputs] = min(fit.left + radii[index % len(radii)], 1)
+
+
+def _gains(features: np.ndarray, labels: np.ndarray, task: Task, n_trees: int, seed: int) -> np.ndarray:
+    """How much a forest gains from each feature, with a mean of 1."""
+    if task.kind == "classification":
+        classes, counts = np.unique(labels, return_counts=True)
+        labels = (labels[:, None] == classes[np.argsort(-counts, kind="stable")[:_MOST_CLASSES]]).squeeze()
+    gains = _forest(n_trees, seed).fit(features, labels).feature_importances_
+    return gains / gains.mean() if gains.any() else np.ones_like(gains)
+
+
+def _forest(n_trees: int, seed: int) -> ExtraTreesRegressor:
+    return ExtraTreesRegressor(n_trees, min_samples_leaf=3, max_features=0.5, random_state=seed)
+
+
+def _scalings(inputs: np.ndarray, network: TableNetwork, relevance: np.ndarray) -> list[np.ndarray]:
+    """Of the linear inputs: the features as they are, by relevance, with the bent ones straight, and with both."""
+    n_features, bent = len(relevance), network.bent.numpy()
+    spreads = inputs[:, n_features:].std(0)
+    straight, unused = 1 / np.where(spreads > 0, spreads, np.inf), np.zeros(len(bent))
+    all_features, unbent = np.ones(n_features), ~np.isin(np.arange(n_features), bent)
+    scalings = [np.append(all_features, unused), np.append(relevance**2, unused)]
+    return scalings + ([np.append(unbent, straight), np.append(all_features, straight)] if len(bent) else [])
+
+
+def _linear_start(
+    inputs: np.ndarray, labels: np.ndarray, task: Task, scalings: list[np.ndarray], seed: int
+) -> _Linear | None:
+    if task.error_loss == "squared":
+        return min((_ridge(inputs, labels, scaling) for scaling in scalings), key=lambda fit: fit.error)
+    if task.kind != "classification" or task.width > _MOST_CLASSES:
+        return None
+    inputs, labels = inputs[:_ROWS], labels[:_ROWS].astype(int)
+    folds = list(KFold(4).split(inputs))
+    if any(np.ptp(labels[seen]) == 0 for seen, _ in folds):
+        return None
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # it is only a start
+        fits = [_logistic(inputs, labels, task.width, scaling, folds) for scaling in scalings[:2]]
+    # Logits that are sure and wrong are slow to undo, so there are none where trees do better.
+    truth, by_trees = np.eye(task.width)[labels], np.zeros((len(labels), task.width))
+    for seen, unseen in folds:
+        by_trees[unseen] = _forest(_TREES // 2, seed).fit(inputs[seen], truth[seen]).predict(inputs[unseen])
+    best = min(fits, key=lambda fit: fit.error)
+    return best if best.error < np.square(by_trees - truth).mean() else None
+
+
+def _ridge(inputs: np.ndarray, labels: np.ndarray, scaling: np.ndarray) -> _Linear:
+    ridge = RidgeCV(_PENALTIES).fit(inputs * scaling, labels[:, None])
+    error = math.sqrt(-ridge.best_score_)
+    return _Linear((ridge.coef_ * scaling).reshape(-1, 1), np.reshape(ridge.intercept_, 1), error, left=error)
+
+
+def _logistic(
+    inputs: np.ndarray, labels: np.ndarray, n_classes: int, scaling: np.ndarray, folds: list[tuple[np.ndarray, ...]]
+) -> _Linear:
+    """Its error is the mean squared one of its probabilities."""
+    scaled, chances = inputs * scaling, np.zeros((len(_LOGISTIC_CS), len(labels), n_classes))
+    for seen, unseen in folds:
+        model = LogisticRegression(warm_start=True)
+        for own, strength in zip(chances, _LOGISTIC_CS, strict=True):
+            model.set_params(C=strength).fit(scaled[seen], labels[seen])
+            own[np.ix_(unseen, model.classes_)] = model.predict_proba(scaled[unseen])
+    errors = np.square(chances - np.eye(n_classes)[labels]).mean((1, 2))
+    model = LogisticRegression(C=_LOGISTIC_CS[errors.argmin()]).fit(scaled, labels)
+    weight, bias = np.zeros((len(scaling), n_classes)), np.full(n_classes, -math.log(len(labels)))
+    bias[model.classes_] = 0
+    fitted = model.classes_[-len(model.coef_) :]  # of two classes, only the second has weights
+    weight[:, fitted], bias[fitted] = (model.coef_ * scaling).T, model.intercept_
+    return _Linear(weight, bias, float(errors.min()), left=_LOGIT_SCALE)
