@@ -25,6 +25,7 @@ def from_r(package, item, drop=()):
 
 def real_tables():
     weather = from_r("nycflights13", "weather", ["year", "month", "day", "hour", "humid", "dewp"])
+    housing = from_r("ggplot2", "txhousing", ["sales"])
     return {
         "MASS cpus": Case("small, skewed, an ID", from_r("MASS", "cpus", ["estperf"]), ("perf",)),
         "modeldata chem_proc_yield": Case("small, wide, gaps", from_r("modeldata", "chem_proc_yield"), ("yield",)),
@@ -40,6 +41,7 @@ def real_tables():
             "dates, many categories", from_r("modeldata", "hotel_rates"), ("avg_price_per_room",)
         ),
         "nycflights13 weather": Case("timestamps, gaps, a stray", weather.dropna(subset="temp"), ("temp",)),
+        "ggplot2 txhousing": Case("skewed, gaps", housing.dropna(subset="volume"), ("volume",)),
         "AER CPS1988": Case("a skewed, noisy target", from_r("AER", "CPS1988"), ("wage",)),
     }
 
@@ -50,9 +52,10 @@ def made_up_tables():
     def normal(rows, columns):
         return pd.DataFrame(chance.normal(size=(rows, columns))).add_prefix("x")
 
-    tails = pd.DataFrame({"size": chance.pareto(1.5, 3000) + 1, "flow": chance.lognormal(3, 1.5, 3000)})
-    tails = tails.join(normal(3000, 3))
-    tails["y"] = np.log(tails["size"]) + np.tanh(tails.flow / 30) * tails.x0 + 0.2 * chance.normal(size=3000)
+    tails = np.exp(normal(2500, 3) * [0.5, 1, 2]).assign(spikes=chance.standard_t(2, 2500))
+    tails["y"] = (
+        np.log1p(tails.x0 * tails.x1) - tails.x2**0.25 + np.arctan(tails.spikes) + 0.25 * chance.normal(size=2500)
+    )
 
     marked = 50 + 10 * normal(1500, 6)
     marked["y"] = marked.x0 - 0.5 * marked.x1 + 0.02 * marked.x2 * marked.x3 + chance.normal(size=1500)

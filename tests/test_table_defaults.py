@@ -101,6 +101,8 @@ def test_a_radius_that_is_asked_for_is_not_undone_by_the_choice_of_model(tmp_pat
     model = trained(tmp_path, frame.assign(y=frame.x0 + 0.5 * noise), "--regression", "y", "--rho", 0.6, "--steps", 400)
     low, high = model.predict({"x0": [-1.0, 1.0]})["y"]
     assert (high - low) / 2 == pytest.approx(1 - 0.5 * 0.6 / np.sqrt(1 - 0.6**2), abs=0.08)
+    with pytest.raises(SystemExit, match=r"holds another run.*rho was 0\.6"):
+        cli("train", "--data", tmp_path / "t.csv", "--regression", "y", "--steps", 400, "--output", tmp_path / "run")
 
 
 def test_codes_are_fixed_unless_they_are_declared_measurements(tmp_path, capsys):

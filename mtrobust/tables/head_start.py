@@ -23,6 +23,7 @@ _TREES, _MOST_CLASSES = 30, 32
 _LEAST_RELEVANCE, _MOST_RELEVANCE = 0.05, 2
 _PENALTIES, _LOGISTIC_CS = np.logspace(-6, 4, 21), np.logspace(-2, 2, 5)
 _LOGIT_SCALE = 0.15
+_N_BENT_ONLY, _STRAIGHT_HANDICAP = 2, 1.1  # the first scalings have no straight tail
 
 
 class _Linear(NamedTuple):
@@ -86,7 +87,10 @@ def _linear_start(
     inputs: np.ndarray, labels: np.ndarray, task: Task, scalings: list[np.ndarray], seed: int
 ) -> _Linear | None:
     if task.error_loss == "squared":
-        return min((_ridge(inputs, labels, scaling) for scaling in scalings), key=lambda fit: fit.error)
+        fits = [_ridge(inputs, labels, scaling) for scaling in scalings]
+        # A straight tail runs far off for a new, larger value, so it must earn its place.
+        errors = [fit.error * (1 if place < _N_BENT_ONLY else _STRAIGHT_HANDICAP) for place, fit in enumerate(fits)]
+        return fits[int(np.argmin(errors))]
     if task.kind != "classification" or task.width > _MOST_CLASSES:
         return None
     inputs, labels = inputs[:_ROWS], labels[:_ROWS].astype(int)
@@ -94,7 +98,7 @@ def _linear_start(
     if any(np.ptp(labels[seen]) == 0 for seen, _ in folds):
         return None
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # it is only a start
-        fits = [_logistic(inputs, labels, task.width, scaling, folds) for scaling in scalings[:2]]
+        fits = [_logistic(inputs, labels, task.width, scaling, folds) for scaling in scalings[:_N_BENT_ONLY]]
     # Logits that are sure and wrong are slow to undo, so there are none where trees do better.
     truth, by_trees = np.eye(task.width)[labels], np.zeros((len(labels), task.width))
     for seen, unseen in folds:

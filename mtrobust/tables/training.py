@@ -1,7 +1,7 @@
 """Training the default model on tables."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from mtrobust.console import say
-from mtrobust.records import read_description, read_run
+from mtrobust.records import read_description
 from mtrobust.tables.columns import Categories
 from mtrobust.tables.encoder import Encoder
 from mtrobust.tables.head_start import start_network
@@ -32,6 +32,7 @@ _LEAST_HELD_OUT, _MOST_HELD_OUT = 5, 4096
 _CHECKED_ROWS = 2**17  # in a larger table, a class is too unlikely to be held out whole
 _PATIENCE_STEPS, _AUDIT_EVERY = 400, 200
 _EMA_DECAY, _LEAST_AVERAGED_STEPS = 0.98, 500
+_OLD_DEFAULTS = {"rho": 0.1, "ema_decay": None, "eval_every": None, "best_metric": "val_loss", "patience": None}
 
 
 def train_on_tables(job: TableJob, config: TableConfig) -> Result:
@@ -59,10 +60,17 @@ def fit_table(
     job: TableJob, config: TableConfig, train: Table, validation: Table | None, callbacks: Sequence[Callback] = ()
 ) -> Result:
     launch = join_launch()
-    if validation is None and not train.encoder.is_standard_only:
+    stored = launch.on_main(lambda: read_description(config.output) if (config.output / "run.json").exists() else None)
+    is_old_run = stored is not None and "chosen" not in stored  # of formats 1 to 4, which chose nothing
+    if validation is None and not is_old_run:
         train, validation = _held_out(train, job.holdout, config.seed)
-    model, settings = launch.on_main(lambda: _set_up(job, config, train, validation))
-    return Trainer(model, train.encoder.tasks, settings, callbacks=callbacks).fit(train, validation)
+    earlier = _OLD_DEFAULTS if is_old_run else (stored or {}).get("chosen", {})
+    model, chosen = launch.on_main(lambda: _set_up(job, config, train, validation, earlier))
+    description = {} if is_old_run else {"chosen": earlier if stored else chosen}
+    settings = config.filled(**chosen, audit_every=_AUDIT_EVERY)
+    return Trainer(model, train.encoder.tasks, settings, callbacks=callbacks, description=description).fit(
+        train, validation
+    )
 
 
 def _encoder_for(job: TableJob, config: TableConfig, earlier_run: Path) -> Encoder:
@@ -103,9 +111,9 @@ def _held_out(table: Table, share: float, seed: int) -> tuple[Table, Table | Non
 
 
 def _set_up(
-    job: TableJob, config: TableConfig, train: Table, validation: Table | None
-) -> tuple[nn.Module, TrainConfig]:
-    """The model, and the settings with each choice made. A run that is resumed keeps those that it made."""
+    job: TableJob, config: TableConfig, train: Table, validation: Table | None, earlier: Mapping[str, Any]
+) -> tuple[nn.Module, dict[str, Any]]:
+    """The model, and a value for each setting that the user left open. A resumed run keeps its `earlier` ones."""
     encoder = train.encoder
     torch.manual_seed(config.seed)
     model: nn.Module
@@ -115,16 +123,12 @@ def _set_up(
         model = TableNetwork(encoder, job.width, job.depth)
         start_network(model, train, config.filled(rho=0.0, best_metric="val_loss").radii, config.seed)
 
-    chosen = _schedule(config, train, validation)
-    if (config.output / "run.json").exists():
-        stored = read_run(config.output)["identity"]["settings"]
-        chosen |= {name: stored.get(name) for name in ("rho", "ema_decay", "eval_every", "best_metric", "patience")}
-        chosen["rho"] = tuple(chosen["rho"]) if isinstance(chosen["rho"], list) else chosen["rho"]
-    elif config.rho is None:
+    chosen = _schedule(config, train, validation) | dict(earlier)
+    if config.rho is None and "rho" not in chosen:
         chosen["rho"] = _default_radius(model, train, validation, config.filled(**chosen, rho=TrainConfig.rho))
     if not encoder.can_shift:
         say("no input is a measurement that can shift, so training is plain; --numeric makes a column one")
-    return model, config.filled(**chosen)
+    return model, {name: value for name, value in chosen.items() if getattr(config, name) is None}
 
 
 def _default_radius(model: nn.Module, train: Table, validation: Table | None, config: TrainConfig) -> Any:
@@ -133,7 +137,7 @@ def _default_radius(model: nn.Module, train: Table, validation: Table | None, co
     if (config.lam, config.epsilon, config.noise_scale) != (None, None, None):  # these only make sense with a known ρ
         return config.rho
     radii = sized_radii(model, train, validation or train, config)
-    return radii[0] if len(set(radii)) == 1 else radii
+    return radii[0] if len(set(radii)) == 1 else list(radii)  # as JSON gives it back
 
 
 def _schedule(config: TableConfig, train: Table, validation: Table | None) -> dict[str, Any]:
@@ -145,7 +149,8 @@ def _schedule(config: TableConfig, train: Table, validation: Table | None) -> di
     chosen: dict[str, Any] = {
         "ema_decay": _EMA_DECAY if steps >= _LEAST_AVERAGED_STEPS else None,
         "best_metric": f"val_{mean}robust_loss" if is_asked and train.encoder.can_shift else f"val_{mean}loss",
-        "audit_every": _AUDIT_EVERY,
+        "eval_every": None,
+        "patience": None,
     }
     if validation is not None:
         affordable = min(len(validation) / config.batch_size, steps / 10)
