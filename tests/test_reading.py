@@ -257,6 +257,11 @@ def test_a_key_that_comes_late_or_a_column_of_one_file_is_used(tmp_path):
         Table(encoder, late.drop(columns="temp"))
 
 
+def test_booleans_are_the_same_in_a_frame_and_in_its_file(tmp_path):
+    frame = FRAME.assign(is_warm=FRAME.temp > 20)
+    assert_reads_as(saved(tmp_path, frame), frame)
+
+
 def test_a_data_frame_may_have_an_index_numbers_for_names_and_mixed_cells():
     indexed = FRAME.set_axis(pd.Index(np.arange(60) ** 2, name="key"))
     assert_reads_as(indexed.assign(notes=[1, "a", None, [2.5]] * 15), ignore=["notes"])

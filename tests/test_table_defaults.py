@@ -10,6 +10,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from launching import launcher, run
 from records import cli, metric_rows
 from sklearn.linear_model import LogisticRegression
 
@@ -266,3 +267,14 @@ def test_a_linear_boundary_is_found_as_well_as_by_logistic_regression(tmp_path):
     rival = LogisticRegression().fit(train.drop(columns="y"), train.y).predict(test.drop(columns="y"))
     predicted = trained(tmp_path, train, "--classification", "y", "--steps", 100).predict(test)["y"]
     assert np.mean(predicted != test.y) < 1.1 * np.mean(rival != test.y)
+
+
+def test_sharded_ranks_end_with_the_best_model(tmp_path):
+    frame = noisy(300, seed=0)[0]
+    frame.to_csv(tmp_path / "t.csv", index=False)
+    flags = ["--regression", "y", "--steps", 100, "--learning-rate", 0.03, "--no-wandb", "--output", tmp_path / "run"]
+    result = run([*launcher("fsdp2"), "-m", "mtrobust", "train", "--data", tmp_path / "t.csv", *flags])
+    assert "FSDP2 on cpu, grid 2 × 1" in result.stderr
+    final, best = mtrobust.load(tmp_path / "run"), mtrobust.load(tmp_path / "run" / "best")
+    assert final.mtrobust_record["step"] == best.mtrobust_record["step"] < 100
+    torch.testing.assert_close(final.state_dict(), best.state_dict(), rtol=0, atol=0)

@@ -2,7 +2,7 @@
 
 import codecs
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
@@ -58,6 +58,7 @@ class Chunk:
     row_numbers: np.ndarray  # as a spreadsheet or an editor shows them
     decimal: DecimalMark = "."
     is_typed: bool = True  # False where every cell comes as text
+    index_names: Collection[str] = ()  # columns that are a data frame's index
     reading: Reading = field(default_factory=Reading)
 
     def __len__(self) -> int:

@@ -95,10 +95,10 @@ def _plain_name(source: str) -> str:
 
 def _read(table: Any, source: str, wanted: Collection[str], encoding: str, keeps_gaps: bool) -> Iterator[Chunk]:
     if not isinstance(table, str | os.PathLike):
-        return read_in_memory(table, source, wanted)
+        return read_in_memory(table, source)
     path, sheet = _file_and_sheet(source)
     if path.is_dir() or (not path.exists() and HUB_NAME.fullmatch(source)):
-        return read_in_memory(open_dataset(source), source, wanted)
+        return read_in_memory(open_dataset(source), source)
     if not path.is_file():
         cause = "is not a regular file, and is read more than once" if path.exists() else "does not exist"
         raise InputError(f"{path} {cause}")
@@ -109,7 +109,7 @@ def _read(table: Any, source: str, wanted: Collection[str], encoding: str, keeps
     if _plain_name(source).endswith((".zip", ".xz", ".7z", ".tar")):
         raise InputError(f"{source} is an archive; unpack it, or compress the table as .gz, .bz2 or .zst")
     if _plain_name(source).endswith((".parquet", ".pq")):
-        return read_parquet(path, wanted)
+        return read_parquet(path)
     if _plain_name(source).endswith(_JSON):
         return read_json(path, encoding, MAX_COLUMNS)
     return read_delimited(path, wanted, encoding, keeps_gaps)

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 
 from mtrobust.errors import InputError
-from mtrobust.tables.chunk import Chunk, fold
+from mtrobust.tables.chunk import Chunk
 from mtrobust.tables.text_rows import chunk_rows
 
 __all__ = ["HUB_NAME", "open_dataset", "read_in_memory", "read_parquet"]
@@ -20,31 +20,27 @@ __all__ = ["HUB_NAME", "open_dataset", "read_in_memory", "read_parquet"]
 HUB_NAME = re.compile(r"hf:(?P<name>[^:]+)(:(?P<split>([^:\[]|\[[^\]]*\])+))?(:(?P<config>.+))?")
 
 
-def read_in_memory(table: Any, source: str, wanted: Collection[str]) -> Iterator[Chunk]:
-    """A data frame's index is no column, unless it is wanted by name."""
+def read_in_memory(table: Any, source: str) -> Iterator[Chunk]:
     if hasattr(table, "with_format") and not isinstance(table, Mapping):
         return _numbered(source, _dataset_batches(table))
+    index = {}
     if hasattr(table, "items"):
-        columns = [(str(name), values) for name, values in table.items()]
-        levels = getattr(getattr(table, "index", None), "names", [])
-        lacking = set(map(fold, wanted)) - {fold(name) for name, _ in columns}
-        columns += [(str(name), table.index.get_level_values(name)) for name in levels if fold(str(name)) in lacking]
+        levels = [name for name in getattr(getattr(table, "index", None), "names", []) if name is not None]
+        index = {str(name): table.index.get_level_values(name) for name in levels if name not in table}
+        columns = [*((str(name), values) for name, values in table.items()), *index.items()]
         table = pa.table([_as_array(name, values) for name, values in columns], [name for name, _ in columns])
     try:
         whole = pa.table(table)
     except (TypeError, ValueError):
-        raise InputError(
-            f"a table is a file, a data frame or a dict of columns, found {type(table).__name__}"
-        ) from None
-    return _numbered(source, whole.to_batches(chunk_rows(whole.num_columns)))
+        found = type(table).__name__
+        raise InputError(f"a table is a file, a data frame or a dict of columns, found {found}") from None
+    return _numbered(source, whole.to_batches(chunk_rows(whole.num_columns)), list(index))
 
 
-def read_parquet(path: Path, wanted: Collection[str]) -> Iterator[Chunk]:
+def read_parquet(path: Path) -> Iterator[Chunk]:
     file = pyarrow.parquet.ParquetFile(path, pre_buffer=False)
-    schema, folded = file.schema_arrow, set(map(fold, wanted))
-    index = (schema.pandas_metadata or {}).get("index_columns", [])
-    names = [name for name in schema.names if name not in index or fold(name) in folded]
-    return _numbered(str(path), file.iter_batches(chunk_rows(len(names)), columns=names))
+    index_names = (file.schema_arrow.pandas_metadata or {}).get("index_columns", [])
+    return _numbered(str(path), file.iter_batches(chunk_rows(len(file.schema_arrow))), index_names)
 
 
 def open_dataset(source: str) -> Any:
@@ -92,9 +88,9 @@ def _dataset_batches(dataset: Any) -> Iterator[pa.RecordBatch]:
         yield from table.combine_chunks().to_batches()
 
 
-def _numbered(source: str, batches: Iterable[pa.RecordBatch]) -> Iterator[Chunk]:
+def _numbered(source: str, batches: Iterable[pa.RecordBatch], index_names: Collection[str] = ()) -> Iterator[Chunk]:
     first = 1
     for cells in batches:
         if cells.num_rows:
-            yield Chunk(source, cells, np.arange(first, first + cells.num_rows))
+            yield Chunk(source, cells, np.arange(first, first + cells.num_rows), index_names=index_names)
         first += cells.num_rows

@@ -25,8 +25,12 @@ _AMOUNT = (
 def guess_kind(chunk: Chunk, name: str) -> Kind | None:
     """None if all cells are missing."""
     cells = chunk.column(name).drop_null()[:_LOOKED_AT]
-    if pa.types.is_temporal(cells.type) and not pa.types.is_duration(cells.type):
-        return "date" if len(cells) else None
+    if not len(cells):
+        return None
+    if pa.types.is_temporal(cells.type):
+        return "date"
+    if pa.types.is_boolean(cells.type):  # as it is in a text file
+        return "text"
     values, is_bad = as_numbers(cells, chunk.decimal)
     if not is_bad.any():
         values = values[~np.isnan(values) & ~np.isin(values, chunk.reading.missing_numbers)]

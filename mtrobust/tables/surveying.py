@@ -43,7 +43,7 @@ class Surveyed:
     inputs: list[Column] = field(default_factory=list)
     targets: list[Column] = field(default_factory=list)
     optional: list[str] = field(default_factory=list)  # inputs that only some of the tables have
-    left_out: list[str] = field(default_factory=list)  # with nothing to learn from
+    left_out: list[str] = field(default_factory=list)  # an index, or with nothing to learn from
 
 
 def survey_tables(
@@ -59,7 +59,7 @@ def survey_tables(
             names_by_table[-1] |= surveys.add(chunk)
     surveys.require_named_columns()
 
-    result, reasons = Surveyed(), dict[str, list[str]]()
+    result, reasons = Surveyed(left_out=surveys.index_names), dict[str, list[str]]()
     for survey in surveys.targets:
         try:
             result.targets += survey.columns(surveys.n_rows, letter_case)
@@ -91,6 +91,7 @@ class _Surveys:
         self.targets = [Survey(name, "number", _MOST_SAMPLE, is_target=True) for name in roles.regression]
         self.targets += [Survey(name, "text", _MOST_SAMPLE, is_target=True) for name in roles.classification]
         self.inputs: dict[str, Survey] = {}
+        self.index_names: list[str] = []
         self._seen: dict[str, None] = {}
         self._unnamed: set[int] = set()
         self._source = ""
@@ -128,8 +129,10 @@ class _Surveys:
         for place, name in enumerate(chunk.names):
             if place in known:
                 continue
-            # Data frames save their row index under no name, or under one of these.
-            if name and name != "Unnamed: 0" and not name.startswith("__index_level_"):
+            if name in chunk.index_names:
+                self.index_names.append(name)
+            # Data frames save an unnamed index under no name, or under one of these.
+            elif name and name != "Unnamed: 0" and not name.startswith("__index_level_"):
                 self.inputs[name] = Survey(name, None, size)
             elif place not in self._unnamed and chunk.cells.column(place).null_count < len(chunk):
                 self._unnamed.add(place)
