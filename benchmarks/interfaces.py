@@ -72,7 +72,7 @@ def through_command_line(workload, steps, folder):
     np.savetxt(folder / "t.csv", torch.cat([x, y], 1).cpu(), "%.5f", ",", header=",".join(names), comments="")
     width, depth = (64, 2) if workload.model == "small MLP" else (1024, 3)
     options = {"steps": steps, "batch-size": workload.rows, "width": width, "depth": depth, "output": folder / "run"}
-    flags = [f"--{name}={value}" for name, value in options.items()]
+    flags = [f"--{name}={value}" for name, value in (options | {"rho": 0.1, "holdout": 0}).items()]
     command = [
         sys.executable,
         "-m",
@@ -115,13 +115,18 @@ def compare(device):
 
 
 def large_table(_):
-    """Ten million rows of CSV, through the command line, until the first step has been taken."""
+    """A long and a wide CSV file, through the command line, until the first step has been taken."""
+    header = ["cells", "CSV, MB", "to the first step and a checkpoint, s", "peak private memory, MB"]
+    table("A large table", header, itertools.starmap(started, [(10**7, 20), (30, 10_000)]))
+
+
+def started(n_rows, n_columns):
     with tempfile.TemporaryDirectory() as scratch:
-        path, names = Path(scratch, "t.csv"), [f"x{i}" for i in range(18)] + ["y0", "y1"]
-        block = io.StringIO()
-        np.savetxt(block, np.random.default_rng(0).normal(size=(10**5, len(names))), "%.6f", ",")
+        path, names = Path(scratch, "t.csv"), [f"x{i}" for i in range(n_columns - 2)] + ["y0", "y1"]
+        block, block_rows = io.StringIO(), min(n_rows, 10**5)
+        np.savetxt(block, np.random.default_rng(0).normal(size=(block_rows, n_columns)), "%.6f", ",")
         with path.open("w") as file:
-            file.writelines([",".join(names) + "\n", *[block.getvalue()] * 100])
+            file.writelines([",".join(names) + "\n", *[block.getvalue()] * (n_rows // block_rows)])
         options = ["--regression", "y0", "y1", "--stop-after", "1", "--no-wandb", "--output", f"{scratch}/run"]
         start, peak = time.perf_counter(), 0
         job = psutil.Popen(
@@ -133,10 +138,7 @@ def large_table(_):
             peak = max(peak, memory.rss - memory.shared)  # without mapped files, which the kernel can drop
             time.sleep(0.05)
         assert job.returncode == 0
-        row = ["10,000,000 × 20", path.stat().st_size / 1e6, time.perf_counter() - start, peak / 1e6]
-    table(
-        "A large table", ["cells", "CSV, MB", "to the first step and a checkpoint, s", "peak private memory, MB"], [row]
-    )
+        return f"{n_rows:,} × {n_columns:,}", path.stat().st_size / 1e6, time.perf_counter() - start, peak / 1e6
 
 
 SHARDED = {Workload("wide MLP", 64): 20, Workload("ResNet-18", 8): 10}  # and the steps to time

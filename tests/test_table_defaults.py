@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import sys
 
 import numpy as np
 import pandas as pd
@@ -230,6 +231,22 @@ def test_escape_codes_do_not_reach_the_terminal(sizes, capsys, monkeypatch):
     cli("predict", *arguments)
     printed = capsys.readouterr().out
     assert (printed.count(r"\x1b[31mcode"), "\x1b" in printed) == (2, False)
+
+
+def test_predictions_are_utf_8_in_an_ascii_locale(sizes, tmp_path):
+    (tmp_path / "new.csv").write_text("x0,x1,town\n0,0,Zürich\n", encoding="utf-8")
+    command = [
+        sys.executable,
+        "-m",
+        "mtrobust",
+        "predict",
+        sizes[0] / "run",
+        "--data",
+        tmp_path / "new.csv",
+        "--id",
+        "town",
+    ]
+    assert "\nZürich," in run(command, env={"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}).stdout
 
 
 def test_a_class_with_one_row_is_never_held_out(tmp_path):

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import io
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -29,6 +30,8 @@ def run_recipe(recipe: Callable[..., object]) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # as the files that it reads are, whatever the locale
     with exiting_on_error():
         by_name = {name: getattr(commands, name) for name in commands.COMMANDS}
         if arguments and (name := arguments[0]) in by_name:

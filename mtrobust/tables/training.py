@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from mtrobust.console import say
+from mtrobust.errors import InputError
 from mtrobust.records import read_description
 from mtrobust.tables.columns import Categories
 from mtrobust.tables.encoder import Encoder
@@ -115,6 +116,8 @@ def _set_up(
 ) -> tuple[nn.Module, dict[str, Any]]:
     """The model, and a value for each setting that the user left open. A resumed run keeps its `earlier` ones."""
     encoder = train.encoder
+    if np.any(config.rho or 0) and not encoder.can_shift:
+        raise InputError("no input is a measurement that can shift; make a count or code one with --numeric")
     torch.manual_seed(config.seed)
     model: nn.Module
     if encoder.is_standard_only or job.depth == 0:
@@ -126,13 +129,12 @@ def _set_up(
     chosen = _schedule(config, train, validation) | dict(earlier)
     if config.rho is None and "rho" not in chosen:
         chosen["rho"] = _default_radius(model, train, validation, config.filled(**chosen, rho=TrainConfig.rho))
-    if not encoder.can_shift:
-        say("no input is a measurement that can shift, so training is plain; --numeric makes a column one")
     return model, {name: value for name, value in chosen.items() if getattr(config, name) is None}
 
 
 def _default_radius(model: nn.Module, train: Table, validation: Table | None, config: TrainConfig) -> Any:
     if not train.encoder.can_shift:
+        say("no input is a measurement that can shift, so training is plain; --numeric makes a column one")
         return 0.0
     if (config.lam, config.epsilon, config.noise_scale) != (None, None, None):  # these only make sense with a known ρ
         return config.rho
@@ -144,11 +146,11 @@ def _schedule(config: TableConfig, train: Table, validation: Table | None) -> di
     """When to validate, and when to stop."""
     steps = config.steps if config.epochs is None else config.epochs * math.ceil(len(train) / config.batch_size)
     # The least clean loss belongs to a model that has not yet become as robust as the user asked.
-    is_asked = config.rho is not None and np.any(config.rho) and config.audit_batches > 0
+    is_asked = np.any(config.rho or 0) and config.audit_batches > 0
     mean = "balanced_" if len(train.encoder.tasks) > 1 else ""
     chosen: dict[str, Any] = {
         "ema_decay": _EMA_DECAY if steps >= _LEAST_AVERAGED_STEPS else None,
-        "best_metric": f"val_{mean}robust_loss" if is_asked and train.encoder.can_shift else f"val_{mean}loss",
+        "best_metric": f"val_{mean}robust_loss" if is_asked else f"val_{mean}loss",
         "eval_every": None,
         "patience": None,
     }
