@@ -23,7 +23,7 @@ _TREES, _MOST_CLASSES = 30, 32
 _LEAST_RELEVANCE, _MOST_RELEVANCE = 0.05, 2
 _PENALTIES, _LOGISTIC_CS = np.logspace(-6, 4, 21), np.logspace(-2, 2, 5)
 _LOGIT_SCALE = 0.15
-_N_BENT_ONLY, _STRAIGHT_HANDICAP = 2, 1.1  # the first scalings have no straight tail
+_STRAIGHT_HANDICAP = 1.1
 
 
 class _Linear(NamedTuple):
@@ -50,9 +50,16 @@ def start_network(network: TableNetwork, train: Table, radii: Sequence[float], s
     relevance = np.sqrt(np.max(gains or [np.ones(n_features)], axis=0)).clip(_LEAST_RELEVANCE, _MOST_RELEVANCE)
     network.focus(relevance)
 
-    starts, scalings = np.cumsum([0, *(task.width for task in tasks)]), _scalings(inputs, network, relevance)
+    starts = np.cumsum([0, *(task.width for task in tasks)])
+    unused = np.zeros(len(network.bent))
+    scalings = [np.append(np.ones(n_features), unused), np.append(relevance**2, unused)]
     for index, (rows, labels) in labelled.items():
-        if (fit := _linear_start(inputs[rows], labels, tasks[index], scalings, seed)) is not None:
+        fit = None
+        if tasks[index].error_loss == "squared":
+            fit = _best_ridge(inputs[rows], labels, scalings, network.bent.numpy())
+        elif tasks[index].kind == "classification" and tasks[index].width <= _MOST_CLASSES:
+            fit = _best_logistic(inputs[rows][:_ROWS], labels[:_ROWS].astype(int), tasks[index].width, scalings, seed)
+        if fit is not None:
             outputs = slice(starts[index], starts[index + 1])
             network.linear_weight[:, outputs] = torch.from_numpy(fit.weight)
             network.linear_bias[outputs] = torch.from_numpy(fit.bias)
@@ -73,34 +80,30 @@ def _forest(n_trees: int, seed: int) -> ExtraTreesRegressor:
     return ExtraTreesRegressor(n_trees, min_samples_leaf=3, max_features=0.5, random_state=seed)
 
 
-def _scalings(inputs: np.ndarray, network: TableNetwork, relevance: np.ndarray) -> list[np.ndarray]:
-    """Of the linear inputs: the features as they are, by relevance, with the bent ones straight, and with both."""
-    n_features, bent = len(relevance), network.bent.numpy()
-    spreads = inputs[:, n_features:].std(0)
-    straight, unused = 1 / np.where(spreads > 0, spreads, np.inf), np.zeros(len(bent))
-    all_features, unbent = np.ones(n_features), ~np.isin(np.arange(n_features), bent)
-    scalings = [np.append(all_features, unused), np.append(relevance**2, unused)]
-    return scalings + ([np.append(unbent, straight), np.append(all_features, straight)] if len(bent) else [])
+def _best_ridge(inputs: np.ndarray, labels: np.ndarray, scalings: list[np.ndarray], bent: np.ndarray) -> _Linear:
+    """A straight tail runs far off for a new, larger value. So it must earn its place, and never just trims a curve."""
+    best = min((_ridge(inputs, labels, scaling) for scaling in scalings), key=lambda fit: fit.error)
+    if not len(bent):
+        return best
+    straight = np.arange(inputs.shape[1] - len(bent), inputs.shape[1])
+    spreads, scaling = inputs.std(0), scalings[0].copy()
+    scaling[straight] = 1 / np.where(spreads[straight] > 0, spreads[straight], np.inf)
+    effects = np.abs(_ridge(inputs, labels, scaling).weight[:, 0]) * spreads
+    scaling[np.where(effects[straight] > effects[bent], bent, straight)] = 0  # each column keeps its stronger form
+    mixed = _ridge(inputs, labels, scaling)
+    return mixed if mixed.error * _STRAIGHT_HANDICAP < best.error else best
 
 
-def _linear_start(
-    inputs: np.ndarray, labels: np.ndarray, task: Task, scalings: list[np.ndarray], seed: int
+def _best_logistic(
+    inputs: np.ndarray, labels: np.ndarray, n_classes: int, scalings: list[np.ndarray], seed: int
 ) -> _Linear | None:
-    if task.error_loss == "squared":
-        fits = [_ridge(inputs, labels, scaling) for scaling in scalings]
-        # A straight tail runs far off for a new, larger value, so it must earn its place.
-        errors = [fit.error * (1 if place < _N_BENT_ONLY else _STRAIGHT_HANDICAP) for place, fit in enumerate(fits)]
-        return fits[int(np.argmin(errors))]
-    if task.kind != "classification" or task.width > _MOST_CLASSES:
-        return None
-    inputs, labels = inputs[:_ROWS], labels[:_ROWS].astype(int)
+    """Logits that are sure and wrong are slow to undo, so there are none where trees do better."""
     folds = list(KFold(4).split(inputs))
     if any(np.ptp(labels[seen]) == 0 for seen, _ in folds):
         return None
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # it is only a start
-        fits = [_logistic(inputs, labels, task.width, scaling, folds) for scaling in scalings[:_N_BENT_ONLY]]
-    # Logits that are sure and wrong are slow to undo, so there are none where trees do better.
-    truth, by_trees = np.eye(task.width)[labels], np.zeros((len(labels), task.width))
+        fits = [_logistic(inputs, labels, n_classes, scaling, folds) for scaling in scalings]
+    truth, by_trees = np.eye(n_classes)[labels], np.zeros((len(labels), n_classes))
     for seen, unseen in folds:
         by_trees[unseen] = _forest(_TREES // 2, seed).fit(inputs[seen], truth[seen]).predict(inputs[unseen])
     best = min(fits, key=lambda fit: fit.error)
