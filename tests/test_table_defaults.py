@@ -286,6 +286,14 @@ def test_a_linear_boundary_is_found_as_well_as_by_logistic_regression(tmp_path):
     assert np.mean(predicted != test.y) < 1.1 * np.mean(rival != test.y)
 
 
+def test_starting_from_a_run_on_other_columns_keeps_the_new_linear_start(tmp_path):
+    frame, noise = normal(200, 2)
+    trained(tmp_path, frame.assign(y=frame.x0 + 0.1 * noise), "--regression", "y", "--steps", 2)
+    (later := tmp_path / "later").mkdir()
+    other = frame.add_suffix(" again").assign(y=frame.x1 + 0.1 * noise)
+    assert rmse(trained(later, other, "--regression", "y", "--steps", 2, "--init-from", tmp_path / "run"), other) < 0.12
+
+
 def test_sharded_ranks_end_with_the_best_model(tmp_path):
     frame = noisy(300, seed=0)[0]
     frame.to_csv(tmp_path / "t.csv", index=False)

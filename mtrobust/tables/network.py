@@ -1,6 +1,8 @@
 """The default model for tables."""
 
+from collections.abc import Collection, Mapping
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,6 +36,7 @@ class TableNetwork(nn.Module):
     def __init__(self, encoder: Encoder, width: int = 128, depth: int = 2) -> None:
         super().__init__()
         self.table_arguments = {"width": width, "depth": depth}  # stored with an export, for `load`
+        self._encoder = encoder
         numbers, n_features, n_outputs = dict(enumerate(encoder.numbers)), encoder.n_features, encoder.n_outputs
         self._binned = {place: column for place, column in numbers.items() if column.edges}
         n_embedded = min(len(self._binned), _MOST_EMBEDDED)
@@ -68,6 +71,11 @@ class TableNetwork(nn.Module):
             self.embedded.copy_(torch.tensor(places))
             columns = (self._binned[place] for place in places)
             self.embedding.set_edges([torch.from_numpy(column.scaled(np.array(column.edges))) for column in columns])
+
+    def not_inherited(self, description: Mapping[str, Any]) -> Collection[str]:
+        """What `init_from` must leave, of a run with that description. The buffers hold only for their own encoder."""
+        is_same = "table" in description and Encoder.from_json(description["table"]) == self._encoder
+        return () if is_same else dict(self.named_buffers()).keys()
 
     def forward(self, features: Tensor) -> Tensor:
         gates = _GATE_SPEED * self.gates * self.relevance

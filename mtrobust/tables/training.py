@@ -49,11 +49,11 @@ def read_tables(job: TableJob, config: TableConfig, earlier_run: Path) -> tuple[
         report = say if launch.is_main else lambda _: None
         return Table(encoder, data, encoding=job.encoding, date_order=job.date_order, report=report)
 
-    tables = None
-    for turn in (launch.is_main, not launch.is_main):  # rank 0 first, as whoever fills the cache finds the odd cells
+    # Rank 0 goes first, as whoever fills the cache is the one to find the odd cells.
+    for is_own_turn in (launch.is_main, not launch.is_main):
         with launch.together():
-            tables = (read(job.data), read(job.eval_data) if job.eval_data else None) if turn else tables
-    assert tables is not None
+            if is_own_turn:
+                tables = read(job.data), read(job.eval_data) if job.eval_data else None
     return tables
 
 
@@ -69,9 +69,8 @@ def fit_table(
     model, chosen = launch.on_main(lambda: _set_up(job, config, train, validation, earlier))
     description = {} if is_old_run else {"chosen": earlier if stored else chosen}
     settings = config.filled(**chosen, audit_every=_AUDIT_EVERY)
-    return Trainer(model, train.encoder.tasks, settings, callbacks=callbacks, description=description).fit(
-        train, validation
-    )
+    trainer = Trainer(model, train.encoder.tasks, settings, callbacks=callbacks, description=description)
+    return trainer.fit(train, validation)
 
 
 def _encoder_for(job: TableJob, config: TableConfig, earlier_run: Path) -> Encoder:

@@ -10,7 +10,7 @@ from mtrobust.core.marks import marks_of, resembles
 from mtrobust.core.pieces import Stored
 from mtrobust.core.ranks import Ranks
 from mtrobust.errors import InputError
-from mtrobust.records import read_run
+from mtrobust.records import read_description, read_run
 from mtrobust.storage import MODEL_FILE, load_tensors
 from mtrobust.training.checkpoints import read_checkpoint, verify_share
 from mtrobust.training.parts import Parts
@@ -44,6 +44,9 @@ def start_from(folder: Path, parts: Parts, identity: Mapping[str, Any]) -> list[
     own = task_states(identity, parts.replicated.state_dict())
     with engine.launch.together():
         weights, states, left_out_there = _read(folder, engine.launch)
+        if not_inherited := getattr(engine.model, "not_inherited", None):
+            unfit = not_inherited(read_description(folder))
+            weights = {name: tensor for name, tensor in weights.items() if name not in unfit}
     wanted = engine.model_state()
     fitting = {
         name: tensor for name, tensor in weights.items() if name in wanted and tensor.shape == wanted[name].shape
