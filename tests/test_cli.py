@@ -77,7 +77,7 @@ def test_bad_input_gets_one_message_and_writes_nothing(tmp_path, arguments, caus
 def test_a_bad_setting_is_named(tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         cli("train", "--data", "t.csv", *PLANT_TASKS, "--rho", "-1", "--output", tmp_path / "run")
-    assert "rho must be a finite number ≥ 0, found -1.0" in " ".join(capsys.readouterr().err.split())
+    assert "rho must be a finite number ≥ 0, found -1.0" in " ".join(capsys.readouterr().err.replace("│", "").split())
 
 
 def test_a_folder_with_another_run_is_left_alone_and_every_rank_says_why(trained):

@@ -36,7 +36,7 @@ class TableNetwork(nn.Module):
     def __init__(self, encoder: Encoder, width: int = 128, depth: int = 2) -> None:
         super().__init__()
         self.table_arguments = {"width": width, "depth": depth}  # stored with an export, for `load`
-        self._encoder = encoder
+        self._encoder_json = encoder.to_json()  # unlike the encoder with its tasks, it can be sent to other ranks
         numbers, n_features, n_outputs = dict(enumerate(encoder.numbers)), encoder.n_features, encoder.n_outputs
         self._binned = {place: column for place, column in numbers.items() if column.edges}
         n_embedded = min(len(self._binned), _MOST_EMBEDDED)
@@ -74,7 +74,7 @@ class TableNetwork(nn.Module):
 
     def not_inherited(self, description: Mapping[str, Any]) -> Collection[str]:
         """What `init_from` must leave, of a run with that description. The buffers hold only for their own encoder."""
-        is_same = "table" in description and Encoder.from_json(description["table"]) == self._encoder
+        is_same = "table" in description and Encoder.from_json(description["table"]).to_json() == self._encoder_json
         return () if is_same else dict(self.named_buffers()).keys()
 
     def forward(self, features: Tensor) -> Tensor:
