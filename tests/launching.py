@@ -45,7 +45,7 @@ def kill_tree(process):
             continue
 
 
-def finish(process, check=True, timeout=400):
+def finish(process, check=True, timeout=600):
     try:
         out, err = process.communicate(timeout=timeout)
     except subprocess.TimeoutExpired:

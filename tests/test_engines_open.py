@@ -46,9 +46,7 @@ def one_process(tmp_path_factory):
     return {name: run_job(tmp_path_factory.mktemp(name), **problem) for name, problem in PROBLEMS.items()}
 
 
-@pytest.fixture(
-    scope="module", params=[pytest.param(name, marks=pytest.mark.xdist_group(f"open {name}")) for name in ENGINES]
-)
+@pytest.fixture(scope="module", params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in ENGINES])
 def launched(request, tmp_path_factory):
     engine, folder = request.param, tmp_path_factory.mktemp(request.param)
     if engine.startswith("zero") and not importlib.util.find_spec("deepspeed"):

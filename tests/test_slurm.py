@@ -28,6 +28,11 @@ def training(folder, steps):
     return ["-m", "mtrobust", "train", "--data", data, *PLANT_TASKS, "--steps", steps, "--batch-size", 16, "--width", 8]
 
 
+def without_charts(rows):
+    """W&B's last row also has the stress test of the held-out rows."""
+    return [{key: value for key, value in row.items() if not key.startswith(("evaluation", "stress/"))} for row in rows]
+
+
 def last_step(folder):
     path = folder / "metrics.jsonl"
     lines = path.read_text().split("\n")[:-1] if path.exists() else []
@@ -57,7 +62,7 @@ def test_survives_the_time_limit_and_pre_emption(cluster, tmp_path):
     run_id, config, rows = wandb_run(output)
     assert run_id == json.loads((output / "run.json").read_text())["run_id"]
     assert config["slurm_job_id"] == job
-    assert rows == metric_rows(output)
+    assert without_charts(rows) == metric_rows(output)
 
 
 def test_pre_emption_with_a_grace_time_outlasts_a_slow_save_and_requeues(cluster, tmp_path):
@@ -75,7 +80,7 @@ def test_pre_emption_with_a_grace_time_outlasts_a_slow_save_and_requeues(cluster
     assert log.count("saved and stopped") == log.count("resuming from step") == log.count("requeueing") == 1, log
     assert log.count("FSDP2 on cpu") == log.count("wandb sync") == 2, log
     assert [row["step"] for row in metric_rows(output)] == list(range(10, 201, 10))
-    assert wandb_run(output)[2] == metric_rows(output)
+    assert without_charts(wandb_run(output)[2]) == metric_rows(output)
 
 
 def test_a_job_that_is_pre_empted_while_it_starts_is_requeued_but_not_its_later_crash(cluster, tmp_path):
