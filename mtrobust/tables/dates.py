@@ -1,6 +1,7 @@
 """Reading dates and times, and the parts of them that a model can use."""
 
 import re
+import warnings
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mtrobust.tables.cells import count_matches, is_text, plain_numbers
+from mtrobust.tables.cells import count_matches, plain_numbers
 from mtrobust.tables.jobs import DateOrder
 
 __all__ = [
@@ -68,7 +69,7 @@ def numbers_are_dates(values: np.ndarray, name: str) -> bool:
 
 def has_either_order(text: pa.Array) -> bool:
     """Whether some dates are written like 01/02/2024."""
-    return is_text(text) and count_matches(text, _YEAR_LAST) > 0
+    return count_matches(text, _YEAR_LAST) > 0
 
 
 def orders_shown(text: pa.Array) -> set[DateOrder]:
@@ -116,8 +117,6 @@ def _from_iso(text: pa.Array) -> np.ndarray:
 
 def _from_any_spelling(text: pa.Array, order: DateOrder | None) -> np.ndarray:
     """By the first date's format, which is quick, and then the rest one by one."""
-    import warnings
-
     import pandas as pd
 
     seconds = np.full(len(text), np.nan)

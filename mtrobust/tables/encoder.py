@@ -98,7 +98,7 @@ class Encoder:
         return (
             (self.regression_loss, self.missing) == (new.regression_loss, new.missing)
             and [(c.name, type(c)) for c in self.targets] == [(c.name, type(c)) for c in new.targets]
-            and all(_labels(asked) <= _labels(own) for own, asked in zip(self.targets, new.targets, strict=True))
+            and all(_labels(wanted) <= _labels(known) for known, wanted in zip(self.targets, new.targets, strict=True))
             and own.keys() <= {*asked, *map(fold, new.left_out)}
             and all(self._would_read(column, own.get(name), new) for name, column in asked.items())
         )

@@ -24,6 +24,7 @@ from mtrobust.tables.table import Table
 from mtrobust.training.callbacks import Callback
 from mtrobust.training.config import TrainConfig
 from mtrobust.training.launch import join_launch
+from mtrobust.training.run_folder import RunFolder
 from mtrobust.training.trainer import Result, Trainer
 
 __all__ = ["fit_table", "read_tables", "train_on_tables"]
@@ -61,7 +62,7 @@ def fit_table(
     job: TableJob, config: TableConfig, train: Table, validation: Table | None, callbacks: Sequence[Callback] = ()
 ) -> Result:
     launch = join_launch()
-    stored = launch.on_main(lambda: read_description(config.output) if (config.output / "run.json").exists() else None)
+    stored = launch.on_main(lambda: read_description(config.output) if RunFolder(config.output).has_record() else None)
     is_old_run = stored is not None and "chosen" not in stored  # of formats 1 to 4, which chose nothing
     if validation is None and not is_old_run:
         train, validation = _held_out(train, job.holdout, config.seed)
@@ -79,8 +80,7 @@ def _encoder_for(job: TableJob, config: TableConfig, earlier_run: Path) -> Encod
     options = {field.name: getattr(job, field.name) for field in fields(job) if field.name not in _NOT_FOR_THE_ENCODER}
     try:
         encoder = Encoder.fit(job.data, **options, report=notes.append)
-        is_resumed = (earlier_run / "run.json").exists()
-        source = earlier_run if is_resumed else config.init_from
+        source = earlier_run if RunFolder(earlier_run).has_record() else config.init_from
         if source is not None and "table" in read_description(source):
             stored = Encoder.of_run(source)
             if (stored.is_standard_only or config.init_from) and stored.stands_in_for(encoder):

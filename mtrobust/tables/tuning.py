@@ -27,6 +27,7 @@ from mtrobust.tables.training import fit_table, read_tables
 from mtrobust.training.callbacks import Callback
 from mtrobust.training.config import TrainConfig
 from mtrobust.training.launch import join_launch
+from mtrobust.training.run_folder import RunFolder
 from mtrobust.training.trainer import Result, Trainer
 
 __all__ = ["tune_radius"]
@@ -109,7 +110,7 @@ class _LeftOutError(Callback):
 
 def _make_way(final: Path, chosen: float) -> None:
     """An earlier search's model with another radius is moved aside, and comes back if that radius is chosen again."""
-    if (final / "run.json").exists() and (earlier := read_run(final)["identity"]["settings"]["rho"]) != chosen:
+    if RunFolder(final).has_record() and (earlier := read_run(final)["identity"]["settings"]["rho"]) != chosen:
         kept = final.with_name(f"final-rho-{earlier:g}")
         if kept.exists():
             raise InputError(f"{final} and {kept} both hold a model for ρ = {earlier:g}; move one away")
