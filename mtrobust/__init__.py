@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from mtrobust.core.stateful import Stateful
     from mtrobust.core.tasks import Metric, Task
     from mtrobust.evaluation.assessment import assess
-    from mtrobust.robust import Cost, HalfSphereCost, NormCost, RobustLoss, Sampler, parse_cost
+    from mtrobust.robust import Cost, HalfSphereCost, MahalanobisCost, NormCost, RobustLoss, Sampler, parse_cost
     from mtrobust.tables.encoder import Encoder
     from mtrobust.tables.loading import load
     from mtrobust.tables.mlp import MLP
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from mtrobust.training.config import TrainConfig
     from mtrobust.training.launch import join_launch
     from mtrobust.training.trainer import Trainer
+    from mtrobust.training.tuning.any_model import tune
+    from mtrobust.training.tuning.config import TuneConfig
     from mtrobust.weighting import UW, UWSO, EqualWeights, FixedWeights
 
 __all__ = [
@@ -28,6 +30,7 @@ __all__ = [
     "EqualWeights",
     "FixedWeights",
     "HalfSphereCost",
+    "MahalanobisCost",
     "Metric",
     "NormCost",
     "RobustLoss",
@@ -37,15 +40,18 @@ __all__ = [
     "Task",
     "TrainConfig",
     "Trainer",
+    "TuneConfig",
     "assess",
     "join_launch",
     "load",
     "parse_cost",
+    "tune",
 ]
 
 # Imported on first use, lightest first: the losses need only torch, and `mtrobust --help` not even that.
 _HOMES = (
     "training.config",
+    "training.tuning.config",
     "core.stateful",
     "core.tasks",
     "training.callbacks",
@@ -58,6 +64,7 @@ _HOMES = (
     "evaluation.assessment",
     "training.launch",
     "training.trainer",
+    "training.tuning.any_model",
 )
 
 

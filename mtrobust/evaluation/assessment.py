@@ -1,15 +1,16 @@
 """A model's metrics on a data set: overall, by group, and under shifts of growing size."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from mtrobust.console import say
-from mtrobust.core.batch import ceil_div
+from mtrobust.core.batch import Batch, ceil_div
 from mtrobust.core.criteria import TaskCriterion
 from mtrobust.core.grid import Grid, make_grid
 from mtrobust.core.modes import call_model, evaluating
@@ -21,8 +22,13 @@ from mtrobust.data.seeding import keeping_generators
 from mtrobust.data.source import Loaded, Loading
 from mtrobust.errors import InputError, require_count, require_number
 from mtrobust.evaluation.metrics import Measured, Metrics, Tally
+from mtrobust.evaluation.seen_shift import describe_shift
 from mtrobust.evaluation.stress import Shift, Stress
+from mtrobust.robust.costs import Cost, NormCost
+from mtrobust.robust.mahalanobis import MahalanobisCost
 from mtrobust.robust.site import Site
+from mtrobust.robust.stored_costs import costs_of_export
+from mtrobust.robust.threat import costs_for_each
 
 __all__ = ["SHIFTS", "Assessor", "Groups", "assess", "left_out_note", "mean_error"]
 
@@ -47,6 +53,7 @@ def assess(
     batch_size: int = 512,
     inputs: str | Sequence[str] | None = None,
     collate: Collates = None,
+    cost: str | Cost | Sequence[str | Cost] | None = None,
     perturb: str | None = None,
     fixed: Any = None,
     bounds: tuple[Any, Any] | None = None,
@@ -57,6 +64,7 @@ def assess(
         groups: Each row's group number, and the groups' names. Data sets given by name are the groups themselves.
         stress_rows: About how many rows, drawn with a fixed seed, are shifted.
         inputs, collate: As for `Trainer`.
+        cost: What the radii are lengths in. None is what a model from `load` was trained with, or else Euclidean.
         perturb, fixed, bounds: As for `RobustLoss`.
     """
     for radius in radii:
@@ -69,7 +77,10 @@ def assess(
     if groups and UNNAMED not in sources:
         raise InputError("give either groups, or data sets by name")
     assessor = Assessor(model, criterion, sources, Loading(batch_size, Grid(), weight.device))
-    result = assessor.report(site, radii, ceil_div(stress_rows, batch_size), groups)
+    if cost is None:
+        trained = costs_of_export(getattr(model, "mtrobust_record", {}))
+        cost = [trained.get(task.name, NormCost()) for task in tasks]
+    result = assessor.report(site, costs_for_each(len(tasks), cost), radii, ceil_div(stress_rows, batch_size), groups)
     if result["left_out"]:
         say(left_out_note(result["left_out"]))
     return result
@@ -102,7 +113,12 @@ class Assessor:
             yield from source.one_pass(self.loading, most, shuffled=True)
 
     def report(
-        self, site: Site, radii: Sequence[float], stress_batches: int, groups: Groups | None = None
+        self,
+        site: Site,
+        costs: Sequence[Cost],
+        radii: Sequence[float],
+        stress_batches: int,
+        groups: Groups | None = None,
     ) -> dict[str, Any]:
         measured, n_rows = self._measured(groups)
         result: dict[str, Any] = {"rows": n_rows, "left_out": measured.n_left_out, "tasks": measured.overall}
@@ -110,14 +126,25 @@ class Assessor:
             result["groups"] = dict(zip(self._group_names(groups), measured.by_group, strict=True))
             result["worst_group"] = {task: _worst(result["groups"], task) for task in result["tasks"]}
         if radii:
-            stress = Stress(self.model, self.criterion, site, make_grid(self.loading.grid.ranks, sample=1))
-            result["stress"] = {
-                shift: [
-                    {"radius": radius, "tasks": self._under(stress, shift, radius, stress_batches)}
-                    for radius in sorted({0.0, *radii})
-                ]
-                for shift in SHIFTS
-            }
+            stress = Stress(self.model, self.criterion, site, costs, make_grid(self.loading.grid.ranks, sample=1))
+            result |= self._stressed(stress, sorted({0.0, *radii}), stress_batches)
+        return result
+
+    def _stressed(self, stress: Stress, radii: Sequence[float], n_batches: int) -> dict[str, Any]:
+        def point(shift: Shift, radius: float) -> dict[str, Any]:
+            generator = torch.Generator().manual_seed(self.loading.grid.rank)
+            add = partial(stress.add, shift=shift, radius=radius, generator=generator)
+            return {"radius": radius, "tasks": self._under(add, n_batches)}
+
+        def at_offset(offset: Tensor) -> Metrics:
+            return self._under(partial(stress.add_offset, offset=offset), n_batches)
+
+        result: dict[str, Any] = {
+            "stress": {shift: [point(shift, radius) for radius in radii] for shift in SHIFTS},
+            "stress_costs": dict(zip(self.criterion.names, map(str, stress.balls), strict=True)),
+        }
+        if learned := [cost.seen for cost in stress.costs if isinstance(cost, MahalanobisCost) and cost.seen]:
+            result["shift"] = describe_shift(learned[0], at_offset)
         return result
 
     def _measured(self, groups: Groups | None) -> tuple[Measured, int]:
@@ -137,12 +164,11 @@ class Assessor:
                     n_rows += share.n_rows
         return tally.result(self.loading.grid), n_rows
 
-    def _under(self, stress: Stress, shift: Shift, radius: float, n_batches: int) -> Metrics:
+    def _under(self, add_shifted: Callable[[Tally, Batch], None], n_batches: int) -> Metrics:
         tally = Tally(self.criterion, self.loading.device)
-        generator = torch.Generator().manual_seed(self.loading.grid.rank)
         for batch, _ in self.sampled_batches(n_batches):
             for own in batch.micro_batches(self.parts):
-                stress.add(tally, batch[own].to(self.loading.device), shift, radius, generator)
+                add_shifted(tally, batch[own].to(self.loading.device))
         return tally.result(self.loading.grid).overall
 
     def _group_names(self, groups: Groups | None) -> Sequence[str]:

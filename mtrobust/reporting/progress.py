@@ -81,12 +81,13 @@ def print_metrics(title: str, metrics: Metrics) -> None:
 def print_worst_case(evaluation: Mapping[str, Any], radii: Mapping[str, float]) -> None:
     """Each task's clean metric beside the one under the stress test's worst shift, at the radius it was trained for."""
     curve = {point["radius"]: point["tasks"] for point in evaluation.get("stress", {}).get("worst", [])}
+    costs = evaluation.get("stress_costs", {})
     rows = []
     for task, radius in radii.items():
         if radius and task in curve.get(radius, {}):
             metric = headline(curve[radius][task])
-            rows.append([task, metric, curve[0][task][metric], curve[radius][task][metric], radius])
+            rows.append([task, metric, curve[0][task][metric], curve[radius][task][metric], radius, costs.get(task)])
     if rows:
         print_table(
-            "On a sample of validation rows", ["task", "metric", "clean", "worst case", "Euclidean shift"], rows
+            "On a sample of validation rows", ["task", "metric", "clean", "worst case", "shift", "in the ball"], rows
         )

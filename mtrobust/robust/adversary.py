@@ -12,6 +12,7 @@ from torch import Tensor
 from mtrobust.core.batch import Batch
 from mtrobust.core.criteria import ABSENT, Criterion
 from mtrobust.errors import InputError
+from mtrobust.robust.axes import Axes
 from mtrobust.robust.lse import softmax_weights
 from mtrobust.robust.proposals.ball import BallProposal
 from mtrobust.robust.proposals.base import Proposal, Room, Terms
@@ -57,9 +58,10 @@ class Adversary:
     n_classes: int
     site: Site
     row_shape: torch.Size
+    axes: Axes | None
     limits: Limits | None
     static_mask: Tensor | None  # [features]
-    scale: Tensor | None  # [coordinates]: a unit of each in the data's units
+    scale: Tensor | None  # [coordinates]: a unit of each in the data's units, or along the axes
     noise_scales: Tensor | None  # with a change of class, the default ω for each number of coordinates
     is_free: bool  # λ is held at 0
     tracked_zero: Tensor  # adding it starts a graph, as `requires_grad_` would, which torch 2.11 cannot compile
@@ -67,6 +69,11 @@ class Adversary:
     @property
     def n_columns(self) -> int:
         return 1 if self.is_shared else len(self.tasks)
+
+    @property
+    def width(self) -> int:
+        """What a point weighs in memory: its values, or its coordinates if those are more."""
+        return max(self.row_shape.numel(), self.proposal.size)
 
     def attacked(self, labelled: Tensor) -> Tensor:
         """[rows, columns]: the pairs that have a label."""
@@ -99,11 +106,17 @@ class Adversary:
             return mask
         return self.static_mask.expand(len(batch), -1) if mask is None else mask & self.static_mask
 
+    def coordinate_mask(self, batch: Batch) -> Tensor | None:
+        """The same, over the features' coordinates."""
+        mask = self.feature_mask(batch)
+        return mask if mask is None or self.axes is None else self.axes.coordinate_mask(mask)
+
     def room(self, pairs: Pairs, dtype: torch.dtype) -> Room:
         n_pairs, n_targets = len(pairs.batch), self.proposal.n_targets
-        mask = self.feature_mask(pairs.batch)
+        mask = self.coordinate_mask(pairs.batch)
         origin = low = high = None
-        if self.limits is not None or self.proposal.needs_origin:
+        is_boxed = self.limits is not None and self.axes is None
+        if is_boxed or self.proposal.needs_origin:
             values = self.site.values(pairs.batch.x)
             assert values is not None
             origin = values.reshape(n_pairs, -1).to(dtype)
@@ -146,10 +159,19 @@ class Adversary:
             noise_scale = threat.rho * divisor ** (-1 / power)
         return Terms(lam, epsilon, noise_scale, power * lam + epsilon / noise_scale**power, count)
 
-    def feature_moves(self, moves: Tensor) -> Tensor:
-        """In the data's units."""
+    def feature_moves(self, moves: Tensor, batch: Batch) -> Tensor:
+        """In the data's units, for the rows of `batch`."""
         moves = moves if self.scale is None else moves * self.scale
-        return moves[:, : self.proposal.n_features] if self.proposal.n_targets else moves
+        moves = moves[:, : self.proposal.n_features] if self.proposal.n_targets else moves
+        if self.axes is None:
+            return moves
+        moves, mask, values = self.axes.moves(moves), self.feature_mask(batch), self.site.values(batch.x)
+        moves = moves if mask is None else moves * mask
+        if self.limits is None or values is None:
+            return moves
+        # Along axes the bounds are no box, so the search learns of them from the gradient of this clamp.
+        origin = values.reshape(moves.shape)
+        return moves.clamp((self.limits.low - origin).clamp(max=0), (self.limits.high - origin).clamp(min=0))
 
     def losses(self, output: Any, batch: Batch, moves: Tensor, terms: Terms) -> Losses:
         """From the model's `output` for pairs whose coordinates have moved by `moves`."""
@@ -199,20 +221,24 @@ def make_adversaries(
         tasks = [task for task, kind in enumerate(kinds) if kind == kinds[first]]
         if first != tasks[0]:
             continue
-        count = n_moving + target.n_values
-        if threat.rho and not count and not target.n_classes:
+        if threat.rho and not (n_moving or target.n_values or target.n_classes):
             raise InputError("every feature is fixed, so nothing can be perturbed; set rho to 0")
-        scale = _scale(threat, row_shape, target.n_values)
+        axes, shape, count = threat.axes, row_shape, n_moving + target.n_values
+        if axes is not None:
+            shape = torch.Size([axes.n_blocks(row_shape) * axes.n_coordinates])
+            count = shape.numel() + target.n_values
+        scale = _scale(threat, shape, target.n_values)
         adversary = Adversary(
             criterion=criterion,
             tasks=tasks,
             task_numbers=torch.tensor(tasks, device=device),
             is_shared=is_shared,
             threat=threat,
-            proposal=_proposal(threat, row_shape, target.n_values, None if rows_differ else count, device, dtype),
+            proposal=_proposal(threat, shape, target.n_values, None if rows_differ else count, device, dtype),
             n_classes=target.n_classes,
             site=site,
             row_shape=row_shape,
+            axes=None if axes is None else axes.to(device, dtype),
             limits=site.limits(row_shape, device, dtype),
             static_mask=None if static_mask is None else static_mask.to(device),
             scale=None if scale is None else scale.to(device, dtype),

@@ -41,7 +41,7 @@ def _require_input_gradient(precision: Precision, adversary: Adversary, few: Bat
 
         return adversary.criterion.losses(precision.run(call, few.x, wide=False), few, few.y).nansum()
 
-    still = few.labelled.new_zeros(len(few), adversary.proposal.n_features, dtype=precision.dtype)
+    still = few.labelled.new_zeros(len(few), adversary.row_shape.numel(), dtype=precision.dtype)
     with torch.enable_grad():
         at_rest = total(still.requires_grad_())
         try:

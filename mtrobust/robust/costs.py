@@ -3,7 +3,7 @@
 import math
 import re
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mtrobust.core.stateful import at_least_float32
 from mtrobust.errors import InputError
+from mtrobust.robust.axes import Axes
 from mtrobust.robust.samplers import Sampler
 
 __all__ = ["Cost", "HalfSphereCost", "NormCost", "parse_cost"]
@@ -35,8 +36,22 @@ class Cost(Sampler, ABC):
         """One cost a row. The labels are None unless they move."""
 
     def as_norm(self) -> "NormCost | None":
-        """The cost itself if the library knows its reference law, and so can narrow it."""
+        """The cost in the coordinates of its `axes`, if the library knows its reference law, and so can narrow it."""
         return None
+
+    def as_ball(self) -> "Cost":
+        """What a stress test attacks in: the same shape, with every row in its own ball and the targets still."""
+        return NormCost(2, math.inf)
+
+    @property
+    def axes(self) -> Axes | None:
+        """None is a coordinate for each value."""
+        return None
+
+    @property
+    def is_still(self) -> bool:
+        """Whether it forbids every move, so that training is plain."""
+        return False
 
     def __str__(self) -> str:
         return type(self).__name__
@@ -88,6 +103,9 @@ class NormCost(Cost):
 
     def as_norm(self) -> "NormCost | None":
         return self if type(self) is NormCost else None  # a subclass may charge something else
+
+    def as_ball(self) -> Cost:
+        return super().as_ball() if self.as_norm() is None else replace(self, power=math.inf, kappa=math.inf)
 
     def __call__(
         self, xi: Tensor, zeta: Tensor, xi_labels: Tensor | None = None, zeta_labels: Tensor | None = None

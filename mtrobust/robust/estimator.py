@@ -71,7 +71,7 @@ class Estimate:
                 rows = (batch if attack.source is None else attack.source)[points.row]
                 active.append((adversary, points))
                 batches.append(rows.with_labelled(points.labelled))
-                moves.append(adversary.feature_moves(points.move))
+                moves.append(adversary.feature_moves(points.move, rows))
         first = self.adversaries[0]
         output = first.site.call(model, concatenate([rows.x for rows in batches]), concatenate(moves), first.limits)
 

@@ -31,7 +31,7 @@ class Footprint:
         added = max(after - before for before, after in zip(fewer, more, strict=True))
         if precision.is_narrow:
             added *= 2  # some passes may be widened
-        self.width, self.bytes_a_coordinate = width, max(added, 1) / adversary.proposal.size
+        self.width, self.bytes_a_coordinate = width, max(added, 1) / adversary.width
 
     def affordable(self, wanted: int, width: int, device: torch.device) -> int:
         """Where fewer than `wanted` fit it is a power of 2, so that a little more or less memory changes nothing."""
@@ -45,7 +45,7 @@ class Footprint:
 def _pass_bytes(precision: Precision, adversary: Adversary, batch: Batch, n_points: int) -> tuple[int, int]:
     """What a forward pass keeps for the backward pass, and the peak of both."""
     rows = batch[batch.labelled.new_zeros(n_points, dtype=torch.int64)]
-    moves = rows.labelled.new_zeros(n_points, adversary.proposal.n_features, dtype=precision.dtype)
+    moves = rows.labelled.new_zeros(n_points, adversary.row_shape.numel(), dtype=precision.dtype)
 
     def call(model: Model, x: Any) -> Any:
         return adversary.site.call(model, x, moves, None)

@@ -143,6 +143,10 @@ class RobustLoss(FullPrecision, Stateful):
         """Each task's λ for the next call."""
         return self.multiplier.lam
 
+    @property
+    def costs(self) -> list[Cost]:
+        return [threat.cost for threat in self.threats]
+
     def reset(self) -> None:
         self.multiplier.reset()
         self.step.zero_()

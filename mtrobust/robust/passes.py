@@ -86,7 +86,7 @@ class Passes:
         adversary = self.adversary
 
         def call(model: Model, x: Any) -> Any:
-            return adversary.site.call(model, x, adversary.feature_moves(moves), adversary.limits)
+            return adversary.site.call(model, x, adversary.feature_moves(moves, batch), adversary.limits)
 
         return adversary.losses(self.precision.run(call, batch.x, wide), batch, moves, terms)
 

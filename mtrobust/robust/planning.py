@@ -54,5 +54,5 @@ def agreed_sizes(
         if is_compiled:  # each new count is compiled anew, so allow only the rows times a power of 2
             count = n_rows << ((count - 1) // n_rows).bit_length()
         counts.append(min(count, most))
-    width, *n_pairs = grid.ranks.highest([max(adversary.proposal.size for adversary in adversaries), *counts])
+    width, *n_pairs = grid.ranks.highest([max(adversary.width for adversary in adversaries), *counts])
     return n_pairs, width

@@ -7,10 +7,11 @@ from typing import Any
 
 from mtrobust.core.criteria import Criterion
 from mtrobust.errors import InputError, require_number
+from mtrobust.robust.axes import Axes
 from mtrobust.robust.costs import Cost, NormCost, parse_cost
 from mtrobust.robust.samplers import Sampler, as_sampler
 
-__all__ = ["Threat", "check_threats", "make_threats"]
+__all__ = ["Threat", "check_threats", "costs_for_each", "make_threats"]
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,11 @@ class Threat:
     def norm_cost(self) -> NormCost | None:
         """The cost, if the reference law is its own exp(−c / pω^p)."""
         return self.cost.as_norm() if self.sampler is None else None
+
+    @property
+    def axes(self) -> Axes | None:
+        """Those that the search works along. A sampler of the user's moves the values themselves."""
+        return self.cost.axes if self.norm_cost is not None and not self.cost.is_still else None
 
     @property
     def is_priced(self) -> bool:
@@ -64,13 +70,18 @@ def make_threats(
     require_number("noise_scale", noise_scale)
     own_sampler = None if sampler is None else as_sampler(sampler)
     threats = []
-    for radius, spec in zip(_for_each(n_tasks, "rho", rho), _for_each(n_tasks, "cost", cost), strict=True):
+    for radius, parsed in zip(_for_each(n_tasks, "rho", rho), costs_for_each(n_tasks, cost), strict=True):
         require_number("rho", radius, allow_zero=True)
+        threats.append(Threat(0.0 if parsed.is_still else float(radius), parsed, own_sampler, epsilon, noise_scale))
+    return threats
+
+
+def costs_for_each(n_tasks: int, cost: str | Cost | Sequence[str | Cost]) -> list[Cost]:
+    specs = _for_each(n_tasks, "cost", cost)
+    for spec in specs:
         if not isinstance(spec, str | Cost):
             raise InputError(f"cost must be a spec such as 't-NC-2-2' or a Cost, found {spec!r}")
-        parsed = parse_cost(spec) if isinstance(spec, str) else spec
-        threats.append(Threat(float(radius), parsed, own_sampler, epsilon, noise_scale))
-    return threats
+    return [parse_cost(spec) if isinstance(spec, str) else spec for spec in specs]
 
 
 def check_threats(threats: Sequence[Threat], criterion: Criterion, is_bounded: bool, is_shared: bool) -> None:

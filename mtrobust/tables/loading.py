@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from mtrobust.core.marks import resembles, samples_of
 from mtrobust.errors import InputError
-from mtrobust.storage import MODEL_FILE, load_tensors
+from mtrobust.storage import MODEL_FILE, load_export
 from mtrobust.tables.mlp import MLP
 
 __all__ = ["load"]
@@ -27,7 +27,7 @@ def load(folder: str | PathLike[str], model: nn.Module | None = None) -> Any:
     if not path.is_file():
         unfinished = "; its run has not finished" if Path(folder, "run.json").exists() else ""
         raise InputError(f"{folder} holds no {MODEL_FILE}{unfinished}")
-    state, record = load_tensors(path)
+    state, record = load_export(path)
     encoder = None
     if "table" in record["description"]:
         from mtrobust.tables.encoder import Encoder
@@ -42,11 +42,12 @@ def load(folder: str | PathLike[str], model: nn.Module | None = None) -> Any:
         raise InputError(f"{path} does not fit this model: {error}") from None
     if unfilled := [name for name, buffer in model.named_buffers() if buffer.is_meta]:
         raise InputError(f"{unfilled[0]} is not part of the model's state, so build the model off the meta device")
+    vars(model)["mtrobust_record"] = record
     if encoder is not None:
         from mtrobust.tables.table_model import TableModel
 
         model = TableModel(model, encoder)
-    vars(model)["mtrobust_record"] = record
+        vars(model)["mtrobust_record"] = record
     return model.eval()
 
 

@@ -17,7 +17,7 @@ from mtrobust.core.modes import evaluating
 from mtrobust.tables.table import Table
 from mtrobust.training.checks import configured_loss
 from mtrobust.training.config import TrainConfig
-from mtrobust.training.selection import loss_floor
+from mtrobust.training.selection import loss_floor, premium_shares
 
 __all__ = ["sized_radii"]
 
@@ -32,15 +32,15 @@ def sized_radii(model: nn.Module, train: Table, validation: Table, config: Train
     encoder, rows = train.encoder, validation.sample(_MEASURED_ROWS, config.seed)
     pilot = _trained_plainly(copy.deepcopy(model), train, rows, config)
     radii = torch.full((len(encoder.tasks),), _MOST / 4)
-    floors = torch.tensor([loss_floor(task) for task in encoder.tasks])
     aims = torch.tensor([_SHARE * task.growth for task in encoder.tasks])
     for _ in range(2):  # the premium is nearly in proportion to the radius
         trial = replace(config, rho=tuple(radii.tolist()), adversary="per-task", compile=False, n_starts=1)
         robust = configured_loss(encoder.tasks, trial, {"fixed": encoder.fixed})
         with torch.no_grad():
-            robust_losses = robust(pilot, *rows)
+            robust(pilot, *rows)
         assert robust.readings is not None
-        shares = (robust_losses - robust.readings.loss) / (robust.readings.loss + floors)
+        by_name = premium_shares(encoder.tasks, [robust.readings])
+        shares = torch.tensor([by_name.get(task.name, 0.0) for task in encoder.tasks])
         radii = torch.where(shares > 0, radii * aims / shares, _MOST).clamp(_LEAST, _MOST)
     rounded = tuple(float(f"{radius:.2g}") for radius in radii.tolist())
     return (min(rounded),) if config.adversary == "shared" else rounded

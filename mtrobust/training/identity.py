@@ -18,6 +18,7 @@ from mtrobust.core.tasks import Task
 from mtrobust.data.seeding import seed_generators
 from mtrobust.errors import InputError
 from mtrobust.robust.loss import RobustLoss
+from mtrobust.robust.mahalanobis import MahalanobisCost
 from mtrobust.training.config import TrainConfig
 from mtrobust.training.engines import Engine
 from mtrobust.training.optimizers import AdamW, settings_of, twin_of
@@ -93,11 +94,22 @@ def _describe_loss(robust: RobustLoss) -> dict[str, Any]:
         "task": {task.name: _task_options(task) for task in tasks},
         "costs": [str(threat.cost) for threat in robust.threats],
         "cost options": [[getattr(t.cost, key, None) for key in ("weights", "normalized")] for t in robust.threats],
+        "the cost's covariance": _describe_covariances(robust),
         "sampler": type(robust.threats[0].sampler).__name__,
         "perturb": robust.site.name,
         "fixed": "a function" if callable(robust.site.fixed) else map_tensors(Tensor.tolist, robust.site.fixed),
         "bounds": map_tensors(Tensor.tolist, robust.site.bounds),
     }
+
+
+def _describe_covariances(robust: RobustLoss) -> dict[str, Any] | None:
+    """By what each does to one vector."""
+    sketches = {}
+    for task, cost in zip(robust.criterion.tasks, robust.costs, strict=True):
+        if isinstance(cost, MahalanobisCost):
+            n_values = cost.axes.n_values
+            sketches[f"of {task.name}"] = near(spaced(cost.times(pattern([n_values]) - 0.4)), rounding=1e-3)
+    return sketches or None
 
 
 def _describe_weighting(weighting: nn.Module, n_tasks: int, dtype: torch.dtype) -> dict[str, Any]:

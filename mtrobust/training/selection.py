@@ -3,14 +3,16 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from mtrobust.core.tasks import Task
 from mtrobust.errors import InputError
 from mtrobust.evaluation.audit import Audit
 from mtrobust.evaluation.metrics import Metrics
+from mtrobust.robust.estimator import Readings
 from mtrobust.training.config import TrainConfig
 
-__all__ = ["Best", "audit_row", "balanced_row", "is_maximised", "loss_floor", "validation_row"]
+__all__ = ["Best", "audit_row", "balanced_row", "is_maximised", "loss_floor", "premium_shares", "validation_row"]
 
 _MEANS = ("loss", "error")
 _BALANCED = {"val_balanced_loss": "val_loss", "val_balanced_robust_loss": "val_robust_loss"}
@@ -43,6 +45,18 @@ def audit_row(names: Sequence[str], metrics: Metrics, audit: Audit) -> dict[str,
 def loss_floor(task: Task) -> float:
     """Added to a loss before a ratio is taken. A few labels that are all right can make it nearly 0, and say little."""
     return 1e-9 if task.kind in ("regression", "custom") else 0.1
+
+
+def premium_shares(tasks: Sequence[Task], batches: Sequence[Readings]) -> dict[str, float]:
+    """Each labelled task's premium over its plain loss."""
+    shares = {}
+    for index, task in enumerate(tasks):
+        counts = [float(readings.n_labelled[index]) for readings in batches]
+        if any(counts):
+            loss = fmean([float(readings.loss[index]) for readings in batches], counts)
+            robust_loss = fmean([float(readings.robust_loss[index]) for readings in batches], counts)
+            shares[task.name] = (robust_loss - loss) / (abs(loss) + loss_floor(task))
+    return shares
 
 
 def balanced_row(row: Mapping[str, float], tasks: Sequence[Task], name: str) -> dict[str, float]:

@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
@@ -17,7 +17,7 @@ from mtrobust.core.criteria import TaskCriterion
 from mtrobust.core.grid import make_grid
 from mtrobust.core.modes import has_batch_norm, start_training
 from mtrobust.core.tasks import Task
-from mtrobust.data.opening import UNNAMED, Collates, open_sources
+from mtrobust.data.opening import UNNAMED, Collates, Sources, open_sources
 from mtrobust.data.reader import Layout
 from mtrobust.data.seeding import keeping_generators
 from mtrobust.data.source import Loading
@@ -92,7 +92,8 @@ class Trainer:
     ) -> None:
         self.config, self.description, self.criterion = config, description or {}, TaskCriterion(tasks)
         self.collate, self._make_optimizer, self._make_scheduler = collate, optimizer, scheduler
-        self.callbacks = list(callbacks)
+        self.callbacks, self._geometry = list(callbacks), geometry
+        self.left_out: Collection[str] = ()  # data sets that `collate` may name, although `fit` is not given them
         dtype = full_precision_dtype(model)
         self.robust = configured_loss(tasks, config, geometry).to(dtype)
         self.weighting = configured_weighting(config, len(tasks)) if weighting is None else weighting
@@ -125,8 +126,6 @@ class Trainer:
 
         Each of `train` and `validation` is a data set, or a dict of them by name.
         """
-        if self._started:
-            raise InputError("this Trainer has already run; make a new model and Trainer to run or resume again")
         stop, identity = StopRequests(watches_file=self.launch.is_main), self._prepare(train, validation)
         with self._run.claimed(identity, self._data.by_role), stop.listening():
             self._started = True
@@ -149,20 +148,36 @@ class Trainer:
             return self._result()
 
     @keeping_generators()
+    def prepare(self, train: Any, validation: Any = None) -> None:
+        """In place of `fit`, to measure the model as it starts: make the same checks, and train and write nothing."""
+        self._prepare(train, validation)
+        self._started = True
+
+    @keeping_generators()
     def evaluate(self, dataset: Any, title: str | None = None) -> Metrics:
         """Each task's metrics on a data set, or on a dict of them together; with a `title`, printed too.
 
         All ranks must call it, after `fit` or in a callback.
         """
-        if not self._started:
-            raise InputError("call fit before evaluate")
-        with self.launch.together():
-            sources = open_sources(dataset, self._layout, self.collate)
-        with self.parts.average.applied():
+        with self._measuring(dataset, "evaluate") as sources:
             metrics = self._validator.measure(sources).overall
         if title and self._journal.is_shown:
             print_metrics(title, metrics)
         return metrics
+
+    @keeping_generators()
+    def stress_test(self, dataset: Any, radii: Sequence[float], batches: int = 4) -> dict[str, Any]:
+        """What `assess` gives, in this trainer's costs and on its ranks. It is called as `evaluate` is."""
+        with self._measuring(dataset, "stress_test") as sources:
+            return self._validator.stress_test(sources, radii, batches)
+
+    @keeping_generators()
+    def premiums(self, dataset: Any, rho: float, batches: int = 2) -> dict[str, float]:
+        """The share by which each task's robust loss at `rho` is above its loss. It is called as `evaluate` is."""
+        robust = configured_loss(self.criterion.tasks, replace(self.config, rho=rho, compile=False), self._geometry)
+        robust.site = self.robust.site
+        with self._measuring(dataset, "premiums") as sources:
+            return self._validator.premiums(sources, robust.to(self.robust.lam), batches)
 
     def save_pretrained(self, folder: str | PathLike[str], module: nn.Module | None = None) -> None:
         """Write a Hugging Face or PEFT `module` of the model, or else the model, in its own format.
@@ -273,11 +288,16 @@ class Trainer:
             position.row |= logged
             self._journal.amend(position.row)
         if is_done and self._data.validation and self.config.stress_batches and self._can_be_shifted:
-            self._journal.log_assessment(self._validator.stress_test(self._data.validation))
+            radii, n_batches = [*self.config.stress_radii, *self.config.radii], self.config.stress_batches
+            self._journal.log_assessment(self._validator.stress_test(self._data.validation, radii, n_batches))
 
     def _prepare(self, train: Any, validation: Any) -> dict[str, Any]:
         """Make and try the parts, writing nothing. Returns the run's identity."""
-        config, launch, robust = self.config, self.launch, self.robust
+        config, launch, robust, collate = self.config, self.launch, self.robust, self.collate
+        if self._started:
+            raise InputError("this Trainer has already run; make a new model and Trainer to run or resume again")
+        if isinstance(collate, Mapping):
+            collate = {name: function for name, function in collate.items() if name not in self.left_out}
         if (config.patience or config.export == "best") and validation is None:
             raise InputError(f"{'patience' if config.patience else 'exporting the best model'} needs validation data")
         self._callbacks = Callbacks(self.callbacks, launch)
@@ -287,7 +307,7 @@ class Trainer:
         with launch.together():
             may_reread = self._run.folder.has_record() or not launch.is_main
             stored = read_description(config.output) if self._run.folder.has_record() else {}
-            data = self._data = RunData(train, validation, self._layout, self.collate, config.seed, may_reread, stored)
+            data = self._data = RunData(train, validation, self._layout, collate, config.seed, may_reread, stored)
             self._ends_with_best = config.export == "best" or (config.export is None and bool(data.description))
             self.description = {**self.description, **data.description}
             if robust.site.fixed is None:
@@ -320,6 +340,15 @@ class Trainer:
         elif drawn and not has_progress:
             self._journal.say(f"{len(drawn):,} tensors of the meta device, such as {drawn[0]}, start at random")
         return identity
+
+    @contextmanager
+    def _measuring(self, dataset: Any, method: str) -> Iterator[Sources]:
+        if not self._started:
+            raise InputError(f"call fit before {method}")
+        with self.launch.together():
+            sources = open_sources(dataset, self._layout, self.collate)
+        with self.parts.average.applied():
+            yield sources
 
     def _export(self, subfolder: str, step: int, waits: bool) -> None:
         record = describe_model(self.model, self.criterion.tasks, self.description)

@@ -1,12 +1,13 @@
 """Validation, the audit and the final stress test, through the engine. All ranks must make the same calls."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from mtrobust.core.batch import Batch
 from mtrobust.core.criteria import TaskCriterion
 from mtrobust.core.modes import call_model, evaluating
 from mtrobust.data.opening import Sources
@@ -18,7 +19,7 @@ from mtrobust.robust.loss import RobustLoss
 from mtrobust.training.config import TrainConfig
 from mtrobust.training.engines import Engine
 from mtrobust.training.journal import Journal
-from mtrobust.training.selection import audit_row, balanced_row, validation_row
+from mtrobust.training.selection import audit_row, balanced_row, premium_shares, validation_row
 
 __all__ = ["Validator"]
 
@@ -56,10 +57,18 @@ class Validator:
             row |= audit_row(self.criterion.names, measured.overall, found)
         return row | balanced_row(row, self.criterion.tasks, name)
 
-    def stress_test(self, sources: Sources) -> dict[str, Any]:
-        radii = [*self.config.stress_radii, *self.config.radii]
+    def stress_test(self, sources: Sources, radii: Sequence[float], n_batches: int) -> dict[str, Any]:
         with self._assessor(sources, self.config.eval_batches) as assessor:
-            return assessor.report(self.robust.site, radii, self.config.stress_batches)
+            return assessor.report(self.robust.site, self.robust.costs, radii, n_batches)
+
+    def premiums(self, sources: Sources, robust: RobustLoss, n_batches: int) -> dict[str, float]:
+        """Those of `robust`, which has no λ yet and so finds each batch's own."""
+        grid, found = self.loading.grid, []
+        with self._assessor(sources, None) as assessor, self.engine.autocast():
+            for batch, first_row in self._attackable(assessor, n_batches, has_broken_rows=True):
+                plan = robust.plan(assessor.model, batch, grid, batch.labelled)
+                found.append(robust.estimate(assessor.model, batch, grid, first_row, plan).readings)
+        return premium_shares(self.criterion.tasks, found)
 
     def _tell_if_weak(self, found: Audit, step: int) -> None:
         qualities = zip(self.criterion.names, found.quality.tolist(), strict=True)
@@ -70,19 +79,21 @@ class Validator:
     def _audit(self, sources: Sources, has_broken_rows: bool) -> Audit:
         robust, grid, found = self.robust, self.loading.grid, []
         with self._assessor(sources, None) as assessor, self.engine.autocast():
-            model = assessor.model
-            for on_host, share in assessor.sampled_batches(self.config.audit_batches):
-                batch = on_host.to(self.loading.device)
-                if has_broken_rows:
-                    with torch.no_grad(), evaluating(model):
-                        batch = without_broken_rows(
-                            batch, self.criterion.losses(call_model(model, batch.x), batch, batch.y)
-                        )
-                batch = robust.weighted(batch, grid)
-                plan = robust.plan(model, batch, grid, batch.labelled)
-                with robust.estimator_for(model, batch, grid, share.own.start, plan) as estimator:
+            for batch, first_row in self._attackable(assessor, self.config.audit_batches, has_broken_rows):
+                plan = robust.plan(assessor.model, batch, grid, batch.labelled)
+                with robust.estimator_for(assessor.model, batch, grid, first_row, plan) as estimator:
                     found.append(find_candidates(estimator, robust.lam))
         return audit(found, robust.multiplier.price_of_budget, grid)
+
+    def _attackable(self, assessor: Assessor, n_batches: int, has_broken_rows: bool) -> Iterator[tuple[Batch, int]]:
+        """Each batch, with the place of its first row in the global one."""
+        for on_host, share in assessor.sampled_batches(n_batches):
+            batch = on_host.to(self.loading.device)
+            if has_broken_rows:
+                with torch.no_grad(), evaluating(assessor.model):
+                    losses = self.criterion.losses(call_model(assessor.model, batch.x), batch, batch.y)
+                batch = without_broken_rows(batch, losses)
+            yield self.robust.weighted(batch, self.loading.grid), share.own.start
 
     @contextmanager
     def _assessor(self, sources: Sources, most_batches: int | None) -> Iterator[Assessor]:

@@ -1,0 +1,58 @@
+"""The linear map from the coordinates that the adversary works in to a row's values."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mtrobust.errors import InputError
+
+__all__ = ["Axes"]
+
+
+@dataclass(frozen=True)
+class Axes:
+    """Δx = scale·δ + (δ @ inward) @ outward, on each block of a row: its last axes, which hold `n_values` values.
+
+    A part that is None is left out.
+    """
+
+    outward: Tensor  # [rank, values]
+    inward: Tensor | None = None  # [values, rank]
+    scale: Tensor | None = None  # [values]
+
+    @property
+    def n_values(self) -> int:
+        return self.outward.shape[1]
+
+    @property
+    def n_coordinates(self) -> int:
+        return len(self.outward) if self.scale is None else self.n_values
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> "Axes":
+        inward, scale = (None if part is None else part.to(device, dtype) for part in (self.inward, self.scale))
+        return Axes(self.outward.to(device, dtype), inward, scale)
+
+    def n_blocks(self, row_shape: torch.Size) -> int:
+        if not any(row_shape[start:].numel() == self.n_values for start in range(len(row_shape) + 1)):
+            raise InputError(
+                f"the cost's covariance is over {self.n_values} values, which must be a whole row or its last axes, "
+                f"but a row has the shape {tuple(row_shape)}"
+            )
+        return row_shape.numel() // self.n_values
+
+    def moves(self, coordinates: Tensor) -> Tensor:
+        """[rows, blocks × values] from [rows, blocks × coordinates]. It follows the model's bf16 autocast."""
+        blocks, device_type = coordinates.reshape(-1, self.n_coordinates), coordinates.device.type
+        in_bf16 = torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type) == torch.bfloat16
+        with torch.autocast(device_type, torch.bfloat16, enabled=in_bf16):  # float16 would round a small move to 0
+            along = blocks if self.inward is None else blocks @ self.inward
+            moves = (along @ self.outward).to(blocks.dtype)
+        if self.scale is not None:
+            moves = moves.addcmul(blocks, self.scale)
+        return moves.view(len(coordinates), -1)
+
+    def coordinate_mask(self, feature_mask: Tensor) -> Tensor:
+        """A block keeps all of its coordinates while any of its values can move."""
+        is_moving = feature_mask.reshape(len(feature_mask), -1, self.n_values).any(2, keepdim=True)
+        return is_moving.expand(-1, -1, self.n_coordinates).flatten(1)

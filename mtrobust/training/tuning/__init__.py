@@ -1,0 +1,1 @@
+"""Choosing ρ, from training and validation data alone."""
