@@ -16,7 +16,7 @@ import tyro
 from timing import held_megabytes, peak_megabytes, side_by_side, table, timed
 from workloads import Workload
 
-from mtrobust import Cost, HalfSphereCost, NormCost
+from mtrobust import Cost, HalfSphereCost, MahalanobisCost, NormCost
 
 WIDENED = {-1: "", 0: "nothing", 1: "values", 2: "all"}
 
@@ -149,6 +149,24 @@ def costs(device):
     table(f"Costs: {workload}", ["cost", "ms", "over t-NC-2-2"], map(row, kinds))
 
 
+def shapes(device):
+    def covariances(size):
+        factor = torch.randn(size, 8) / 4
+        full = factor @ factor.T + torch.eye(size)
+        return MahalanobisCost(factor=factor), MahalanobisCost(factor=factor, diagonal=1), MahalanobisCost(full)
+
+    def row(workload, size, **options):
+        steps = (contenders.ours(workload, cost=cost, **options) for cost in ("t-NC-2-2", *covariances(size)))
+        base, *others = side_by_side(*steps, seconds=8, least=5)
+        where = ", at its first layer" if options else ""
+        return f"{workload}{where}", f"{size:,}", base, *(own / base for own in others)
+
+    workloads = compute_bound(device)[:3]
+    rows = [*(row(workload, workload.features) for workload in workloads), row(workloads[2], 128, perturb="1")]
+    header = ["workload", "values in Σ", "t-NC-2-2, ms", "rank 8", "rank 8 and a diagonal", "full"]
+    table("A Mahalanobis cost, over t-NC-2-2", header, rows)
+
+
 SECTIONS = {
     "peer": against_the_peer,
     "tasks": many_tasks,
@@ -156,6 +174,7 @@ SECTIONS = {
     "accuracy": accuracy.time_to_accuracy,
     "scaling": scaling,
     "costs": costs,
+    "shapes": shapes,
     "interfaces": interfaces.compare,
     "ranks": interfaces.ranks,
     "table": interfaces.large_table,

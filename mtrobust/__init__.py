@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from mtrobust.core.tasks import Metric, Task
     from mtrobust.evaluation.assessment import assess
     from mtrobust.robust import Cost, HalfSphereCost, MahalanobisCost, NormCost, RobustLoss, Sampler, parse_cost
+    from mtrobust.shift.fitting import fit_cost
     from mtrobust.tables.encoder import Encoder
     from mtrobust.tables.loading import load
     from mtrobust.tables.mlp import MLP
@@ -42,6 +43,7 @@ __all__ = [
     "Trainer",
     "TuneConfig",
     "assess",
+    "fit_cost",
     "join_launch",
     "load",
     "parse_cost",
@@ -57,6 +59,7 @@ _HOMES = (
     "training.callbacks",
     "weighting",
     "robust",
+    "shift.fitting",
     "tables.mlp",
     "tables.loading",
     "tables.encoder",

@@ -14,17 +14,14 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 from torch import Tensor
 
-from mtrobust.core.packing import pack, unpack
 from mtrobust.errors import InputError, TrainingError
 
 __all__ = [
     "FORMAT_VERSION",
     "MODEL_FILE",
     "DamagedFile",
-    "load_export",
     "load_tensors",
     "map_weights",
-    "pack_costs",
     "replacing",
     "require_known_format",
     "save_tensors",
@@ -35,7 +32,6 @@ __all__ = [
 
 FORMAT_VERSION = 6
 MODEL_FILE = "model.safetensors"
-_COSTS = "mtrobust/costs"  # starts the names of an export's tensors that are not the model's
 
 
 class DamagedFile(InputError):
@@ -118,19 +114,6 @@ def load_tensors(path: Path, verify: bool = True) -> tuple[dict[str, Tensor], di
     record = json.loads(text)
     require_known_format(record, path)
     return tensors, record
-
-
-def pack_costs(costs: Mapping[str, Any], tensors: dict[str, Any]) -> Any:
-    """The JSON for an export's header. The costs' tensors join the model's in `tensors`."""
-    return pack(costs, tensors, _COSTS)
-
-
-def load_export(path: Path, verify: bool = True) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """An exported model's own tensors, and its record with the costs unpacked."""
-    tensors, record = load_tensors(path, verify)
-    if "costs" in record:
-        record["costs"] = unpack(record["costs"], tensors)
-    return {name: tensor for name, tensor in tensors.items() if not name.startswith(_COSTS)}, record
 
 
 def map_weights(path: Path) -> dict[str, Tensor]:

@@ -5,13 +5,14 @@ import importlib
 import json
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from mtrobust import Cost, HalfSphereCost, NormCost, Task, TrainConfig, Trainer
+from mtrobust import Cost, HalfSphereCost, MahalanobisCost, NormCost, Task, TrainConfig, Trainer, tune
 from mtrobust.errors import InputError, TrainingError
 from mtrobust.storage import load_tensors
 
@@ -71,6 +72,11 @@ OBJECTS = {
     "distribution": lambda: {"sampler": torch.distributions.Laplace(0.0, 0.05)},
     "confined": lambda: {"cost": NormCost(weights=[1, 2, 3, 4, 5]), "fixed": [True] + [False] * 4, "bounds": (-1, 1)},
     "bounded": lambda: {"bounds": (-1, 1)},
+    "shaped": lambda: {
+        "cost": MahalanobisCost(factor=torch.arange(10.0).sin().view(5, 2), diagonal=0.1),
+        "fixed": [True] + [False] * 4,
+        "bounds": (-2, 2),
+    },
     "inner": lambda: {"perturb": "body.0"},
     "geometric mean": lambda: torchjd_scalarizer("GeometricMean"),
     "random": lambda: torchjd_scalarizer("Random"),
@@ -96,7 +102,26 @@ def build(output, dtype="float64", noisy=False, objects=None, loss="squared", **
     return Trainer(model, tasks, TrainConfig(output=output, **defaults | settings), **OBJECTS[objects]())
 
 
-def run_scenario(output, poisoned=False, counts_calls=True, altered=False, **settings):
+def run_search(output, **settings):
+    """`tune` over two radii. The outcome is that of its final run, opened again."""
+    config = build(output, **settings).config
+
+    def make_trainer(own):
+        return Trainer(Net(noisy=False), TASKS, own)
+
+    search = {"allowance": 1, "radii": [0.3], "stress_rows": 1}
+    tuning = tune(make_trainer, replace(config, rho=TrainConfig.rho), data(45, 0), data(13, 1), **search)
+    trainer = make_trainer(replace(config, rho=tuning.rho, output=tuning.folder))
+    outcome = outcome_of(trainer, trainer.fit(data(45, 0), data(13, 1)))
+    outcome["metrics"] |= {
+        f"{kind} at {rho}": value for rho, own in tuning.trials.items() for kind, value in own.means().items()
+    }
+    return outcome | {"calls": None}
+
+
+def run_scenario(output, poisoned=False, counts_calls=True, altered=False, tuned=False, **settings):
+    if tuned:
+        return run_search(output, **settings)
     trainer = build(output, **settings)
     if altered:  # in a way that only its outputs show
         trainer.model.body[-1].forward = torch.sin

@@ -16,6 +16,7 @@ VARIANTS = {
     "plain": {"rho": 0},
     "shared, tilted": {"adversary": "shared", "cost": "t-NC-1-2", "n_starts": 2, "n_samples": 2},
     "ball, bounds": {"cost": ["t-NC-inf-inf", "t-NLC-2-2", "t-NLC-2-2"], "objects": "bounded"},
+    "shaped": {"objects": "shaped"},
     "inner": {"objects": "inner"},
 }
 

@@ -20,6 +20,7 @@ PROBLEMS = {
     "robust": BASE,
     "audited": BASE | {"audit_batches": 1},
     "plain": BASE | {"rho": 0},
+    "tuned": BASE | {"tuned": True, "steps": 2, "accumulation": 1},
     "poisoned": BASE | {"poisoned": True},
 }
 LAYOUTS = {
@@ -33,9 +34,11 @@ LAYOUTS = {
     },
     "plain rows": {},
     "poisoned rows": {},
+    "tuned rows": {},
 }
 # Dropout, BatchNorm, resampling and a loss scale: all that a checkpoint must capture. An epoch is 4 steps.
 NOISY = BASE | {"gradient": "resampled", "noisy": True, "batch_size": 12, "precision": "fp16", "eval_every": 3}
+NOISY |= {"objects": "shaped"}
 
 
 @pytest.fixture(scope="module")

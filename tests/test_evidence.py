@@ -14,6 +14,7 @@ from torch.utils.data import TensorDataset
 
 import mtrobust
 from mtrobust import Task, assess
+from mtrobust.robust.stored_costs import costs_of_export
 
 QUICK = ["--steps", 40, "--width", 8, "--learning-rate", 0.03, "--batch-size", 64]
 
@@ -153,3 +154,40 @@ def test_tune_joins_a_groups_spellings_stops_early_and_can_be_widened(tmp_path):
         assert mtrobust.load(tuned / "final").mtrobust_record["rho"] == [radius]
     assert len(list(tuned.glob("rho-0-fold-*"))) == 3
     assert [path.name for path in tuned.glob("final-*")] == ["final-rho-0"]
+
+
+def test_tune_takes_an_allowance_a_quick_look_or_deployment_data(sites, tmp_path, capsys):
+    table, tuned = sites[2], tmp_path / "tuned"
+    command = [
+        "tune",
+        "--data",
+        table,
+        "--regression",
+        "y",
+        "--steps",
+        10,
+        "--width",
+        4,
+        "--no-wandb",
+        "--output",
+        tuned,
+    ]
+    cli(*command, "--quick")
+    assert "try the radii 0 " in capsys.readouterr().err
+    assert not tuned.exists()
+
+    cli(*command, "--allowance", 0.05, "--radii", 3)
+    tuning = json.loads((tuned / "tuning.json").read_text())
+    plain, robust = tuning["trials"]
+    assert robust["clean"] > 1.05 * plain["clean"]
+    assert tuning["rho"] == 0
+
+    lines = table.read_text().splitlines(keepends=True)
+    (tmp_path / "c.csv").write_text("".join([lines[0], *lines[-150:]]))
+    learning = ["--group", "site", "--deployment-data", tmp_path / "c.csv", "--all-drift", "--radii", 0.1]
+    cli(*command[:-1], tmp_path / "learned", *learning)
+    means = []
+    for run_name in ("rho-0.1-fold-0", "final"):
+        seen = costs_of_export(mtrobust.load(tmp_path / "learned" / run_name).mtrobust_record)["y"].seen
+        means.append(seen.mean[0] - seen.mean[1])
+    assert means[0] < 0 < means[1], "a trial learns the left-out site's drift, and the final run the deployment's"

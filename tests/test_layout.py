@@ -13,6 +13,7 @@ PROBLEMS = {
     "defaults": {"dtype": "float32", "n_starts": 1, "n_samples": None, "audit_batches": 1, "eval_every": 20},
     "exact": {"gradient": "exact", "dtype": "float32", "epsilon": 0.006},
     "plain": {"rho": 0, "dtype": "float32"},
+    "shaped": {"objects": "shaped", "steps": 6},
     "poisoned": {"poisoned": True},
 }
 

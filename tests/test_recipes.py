@@ -1,8 +1,10 @@
 """Each recipe's quick mode on two ranks in bf16 with the starts split, on its real data."""
 
 import importlib.util
+import json
 import math
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -61,6 +63,19 @@ def test_images(tmp_path, engine, frozen):
         pytest.skip("needs the extra mtrobust[images]")
     *_, state = run_recipe("images", engine, tmp_path, "--frozen" if frozen else "--no-frozen", **WITH_TIMM)
     assert state["backbone.bn1.num_batches_tracked"] == (0 if frozen else 3)
+
+
+@pytest.mark.usefixtures("fashion")
+def test_the_tuning_recipes_sweep_runs_one_trial_of_the_script(tmp_path):
+    if not WITH_TIMM and not importlib.util.find_spec("timm"):
+        pytest.skip("needs the extra mtrobust[images]")
+    tiny = ["--backbone", "test_resnet", "--no-pretrained", "--scenes", 120, "--steps", 2, "--batch-size", 4]
+    command = [ROOT / "recipes" / "tune_images.py", *tiny, "--radii", 0.2, "--no-wandb", "--output", tmp_path]
+    sweep = json.loads(run([sys.executable, *command, "--sweep"], env=WITH_TIMM).stdout)
+    assert sweep["parameters"]["trial"]["values"] == [0, 1], "the allowance needs a plain trial"
+    macros = {"${interpreter}": sys.executable, "${program}": sweep["program"], "${args}": "--trial=1"}
+    run([macros.get(part, part) for part in sweep["command"]], env=WITH_TIMM)
+    assert sweep["metric"]["name"] in metric_rows(tmp_path / "rho-0.2-fold-0")[-1]
 
 
 @pytest.mark.usefixtures("fashion")

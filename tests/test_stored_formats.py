@@ -157,6 +157,20 @@ def test_an_old_run_on_a_skewed_table_resumes_with_its_own_scaling(tmp_path, int
     assert resumed["val_loss"] == pytest.approx(expected["val_loss"], rel=1e-3)
 
 
+def test_a_run_with_a_learned_cost_resumes_and_its_export_has_the_cost(tmp_path, capsys):
+    fixture = FORMATS / "v6" / "deployed"
+    shutil.copytree(fixture / "stopped", tmp_path / "run")
+    flags = ["--deployment-data", fixture / "new.csv", "--all-drift", "--holdout", 0, "--output", tmp_path / "run"]
+    cli("train", "--data", TABLE, *ARGUMENTS, *flags)
+    assert "resuming from step 18" in capsys.readouterr().err
+    expected = json.loads((fixture / "evaluated.json").read_text())
+    for folder in (fixture / "exported", tmp_path / "run"):
+        cli("evaluate", folder, "--data", TABLE, "--radii", 0.1, "--json")
+        found = json.loads(capsys.readouterr().out)
+        assert found["shift"]["features"][0]["name"] == "temp"
+        assert found["stress"]["worst"][1]["tasks"]["yield"] == pytest.approx(expected, rel=1e-4)
+
+
 def test_a_model_with_bends_strays_and_dates_opens():
     expected = json.loads((FORMATS / "v5" / "skewed" / "predictions.json").read_text())
     predicted = mtrobust.load(FORMATS / "v5" / "skewed").predict(SKEWED / "table.csv")

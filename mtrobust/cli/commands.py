@@ -4,7 +4,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from mtrobust.errors import require_number
+from mtrobust.errors import InputError, require_number
 from mtrobust.tables.jobs import FileOptions, LetterCase, TableConfig, TableJob, TuneJob
 from mtrobust.training.config import TrainConfig
 
@@ -60,6 +60,7 @@ def evaluate(
     group: str | None = None,
     letter_case: LetterCase = "auto",
     radii: tuple[float, ...] = TrainConfig.stress_radii,
+    cost: str | None = None,
     stress_rows: int = 4096,
     json: bool = False,
 ) -> None:
@@ -71,17 +72,23 @@ def evaluate(
         group: A column to split the rows by, or "file" for the table that each came from.
         letter_case: Whether groups that differ only in case are one. auto joins words, and asks about short codes.
         radii: The shifts' lengths, as for rho. Give none to skip them.
+        cost: What the radii are lengths in, such as t-NC-2-2. None is the cost that the model was trained with.
         stress_rows: About how many rows are shifted.
         json: Print JSON.
     """
     from mtrobust.tables.assessing import assess_tables, print_assessment
 
-    result = assess_tables(folder, data, group, radii, stress_rows, letter_case, **vars(files))
+    result = assess_tables(folder, data, group, radii, stress_rows, letter_case, cost, **vars(files))
     print_assessment(result, as_json=json)
 
 
 def report(
-    runs: tuple[Path, ...], /, files: FileOptions, output: Path = Path("report.html"), data: tuple[str, ...] = ()
+    runs: tuple[Path, ...],
+    /,
+    files: FileOptions,
+    output: Path = Path("report.html"),
+    data: tuple[str, ...] = (),
+    cost: str | None = None,
 ) -> None:
     """Write one self-contained HTML page that compares runs.
 
@@ -89,11 +96,14 @@ def report(
         runs: Run folders.
         output: The page.
         data: Tables to evaluate the runs on, in place of each run's own validation data.
+        cost: With --data, what all runs are attacked in, such as t-NC-2-2. None is each run's own cost.
     """
     from mtrobust.reporting.report import write_report
     from mtrobust.tables.assessing import assess_tables
 
-    assess = partial(assess_tables, data=data, group=None, radii=TrainConfig.stress_radii, **vars(files))
+    if cost is not None and not data:
+        raise InputError("--cost needs --data, as a run's stored curves are in its own cost")
+    assess = partial(assess_tables, data=data, group=None, radii=TrainConfig.stress_radii, cost=cost, **vars(files))
     write_report(runs, output, data, assess)
     print(output)
 

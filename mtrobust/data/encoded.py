@@ -17,6 +17,14 @@ class EncodedDataset(Dataset[tuple[Tensor, Tensor]], ABC):
         """The features and targets of many rows at once, the same on every call."""
 
     @abstractmethod
+    def features_with_gaps(self, rows: np.ndarray) -> Tensor:
+        """With NaN for a number that is missing, and all over a row that has no input."""
+
+    @property
+    @abstractmethod
+    def feature_names(self) -> list[str]: ...
+
+    @abstractmethod
     def stored_blocks(self) -> Iterator[Tensor]:
         """All that it holds, as runs of rows, read as cheaply as it can be."""
 

@@ -42,6 +42,17 @@ class Run:
         values = [point["tasks"][task].get(metric) for point in points]
         return [Line(self.index, [point["radius"] for point in points], values)] if points else []
 
+    def along_shift(self, task: str, metric: str) -> list[Line]:
+        points = [point for point in self.evaluation.get("shift", {}).get("curve", []) if task in point["tasks"]]
+        values = [point["tasks"][task].get(metric) for point in points]
+        return [Line(self.index, [point["share"] for point in points], values)] if points else []
+
+    @property
+    def balls(self) -> list[str]:
+        """That the stress curves are in. Those of formats 1 to 5 were Euclidean."""
+        default = {"": "t-NC-2-inf"} if "stress" in self.evaluation else {}
+        return list(dict.fromkeys(self.evaluation.get("stress_costs", default).values()))
+
     def metric(self, task: str, name: str) -> float | None:
         last = self.rows[-1].get(f"val_{name}/{task}") if self.rows else None
         return self.evaluation.get("tasks", {}).get(task, {}).get(name, last)
@@ -91,9 +102,9 @@ def _figures(runs: Sequence[Run], task: str, metric: str) -> Iterator[tuple[str,
     for title, (lines, options) in panels.items():
         if lines:
             yield title, plot(lines, "step", **options)
+    name = metric.upper() if metric == "rmse" else metric.capitalize()
     for shift, title in {"random": "random noise", "worst": "the worst-case shift"}.items():
         if lines := [line for run in runs for line in run.curve(shift, task, metric)]:
-            yield (
-                f"{metric.upper() if metric == 'rmse' else metric.capitalize()} under {title}",
-                plot(lines, "radius", marks=True),
-            )
+            yield f"{name} under {title}", plot(lines, "radius", marks=True)
+    if lines := [line for run in runs for line in run.along_shift(task, metric)]:
+        yield f"{name} along the deployment shift", plot(lines, "share of the mean shift", marks=True)

@@ -1,5 +1,6 @@
 """The linear map from the coordinates that the adversary works in to a row's values."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -44,8 +45,9 @@ class Axes:
     def moves(self, coordinates: Tensor) -> Tensor:
         """[rows, blocks × values] from [rows, blocks × coordinates]. It follows the model's bf16 autocast."""
         blocks, device_type = coordinates.reshape(-1, self.n_coordinates), coordinates.device.type
-        in_bf16 = torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type) == torch.bfloat16
-        with torch.autocast(device_type, torch.bfloat16, enabled=in_bf16):  # float16 would round a small move to 0
+        is_cast = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+        may_underflow = is_cast and torch.get_autocast_dtype(device_type) == torch.float16
+        with torch.autocast(device_type, enabled=False) if may_underflow else nullcontext():
             along = blocks if self.inward is None else blocks @ self.inward
             moves = (along @ self.outward).to(blocks.dtype)
         if self.scale is not None:

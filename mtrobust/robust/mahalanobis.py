@@ -156,15 +156,14 @@ def _root_of(covariance: Any) -> Tensor:
         raise InputError("the covariance must be positive semi-definite, but has a negative variance in some direction")
     moves = variances > (1e-13 if is_double else 1e-6) * variances[-1]
     root = directions[:, moves] * variances[moves].sqrt()
-    # Ranks must agree on the coordinates, whichever signs their hardware gave the directions.
-    signs = torch.where(pattern([len(root)]) @ root < 0, -1, 1)
-    return stds[:, None] * (root @ directions.T if moves.all() else root * signs)
+    return stds[:, None] * (root @ directions.T if moves.all() else root)
 
 
 def _axes_of(factor: Tensor, diagonal: Tensor | None) -> Axes:
     """A square root of Σ. With s = √diagonal and factor/s = U·diag(σ)·Vᵀ, it is s(I + U·diag(√(1 + σ²) − 1)·Uᵀ)."""
     if diagonal is None:
-        return Axes(factor.T.contiguous())
+        # Ranks must agree on the coordinates, whichever signs their hardware gave the directions.
+        return Axes((factor * torch.where(pattern([len(factor)]) @ factor < 0, -1, 1)).T.contiguous())
     scale = diagonal.sqrt()
     directions, lengths, _ = torch.linalg.svd(factor / scale[:, None], full_matrices=False)
     outward = scale[:, None] * directions * ((1 + lengths.square()).sqrt() - 1)

@@ -34,6 +34,7 @@ def assess_tables(
     radii: Sequence[float],
     stress_rows: int = 4096,
     letter_case: LetterCase = "auto",
+    cost: str | None = None,
     **reading: Any,
 ) -> dict[str, Any]:
     """`reading` is for `Table`."""
@@ -42,7 +43,7 @@ def assess_tables(
     names = tuple(task.name for task in tasks)
     groups = None if group is None else read_groups(data, group, names, table.reading, letter_case)
     radii = radii if model.encoder.can_shift else ()
-    return assess(model.network, tasks, table, radii=radii, groups=groups, stress_rows=stress_rows)
+    return assess(model.network, tasks, table, radii=radii, groups=groups, stress_rows=stress_rows, cost=cost)
 
 
 def print_assessment(result: Mapping[str, Any], as_json: bool) -> None:
@@ -60,9 +61,17 @@ def print_assessment(result: Mapping[str, Any], as_json: bool) -> None:
     if "groups" in result:
         rows = [[name, *cells(part)] for name, part in result["groups"].items()]
         print_table("By group", ["group", *header], [*rows, ["worst group", *result["worst_group"].values()]])
+    balls = ", ".join(dict.fromkeys(result.get("stress_costs", {}).values()))
     for shift, curve in result.get("stress", {}).items():
         print_table(
-            f"{SHIFTS[shift].capitalize()}, on a sample",
+            f"{SHIFTS[shift].capitalize()} in {balls}, on a sample",
             ["radius", *header],
             ([p["radius"], *cells(p["tasks"])] for p in curve),
         )
+    if "shift" in result:
+        curve, features = result["shift"]["curve"], result["shift"]["features"]
+        rows = [[own["name"], own["mean"], own["spread"], own["guarded"], *cells(own["tasks"])] for own in features]
+        rows += [["no offset", *[None] * 3, *cells(curve[0]["tasks"])]]
+        rows += [["all offsets", *[None] * 3, *cells(curve[-1]["tasks"])]]
+        title = "The deployment data's shift in standard deviations, and the metrics with its mean added to a sample"
+        print_table(title, ["feature", "mean", "spread", "taken for drift", *header], rows)

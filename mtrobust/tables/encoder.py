@@ -117,6 +117,12 @@ class Encoder:
         return self._category_starts[-1]
 
     @property
+    def feature_names(self) -> list[str]:
+        flags = [f"{self.numbers[place].name} is missing" for place in self._gapped]
+        labels = [f"{column.name}={label}" for column in self.categories for label in column.labels]
+        return [*(column.name for column in self.numbers), *flags, *labels]
+
+    @property
     def fixed(self) -> Tensor | None:
         """The features that a shift leaves alone: a code, a category or a flag cannot move by a little."""
         fixed = torch.ones(self.n_features, dtype=torch.bool)

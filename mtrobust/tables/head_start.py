@@ -11,6 +11,7 @@ from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, RidgeCV
 from sklearn.model_selection import KFold
+from torch import Tensor
 
 from mtrobust.core.tasks import Task
 from mtrobust.tables.network import TableNetwork
@@ -33,9 +34,17 @@ class _Linear(NamedTuple):
     left: float  # the size of what it leaves to the network
 
 
-def start_network(network: TableNetwork, train: Table, radii: Sequence[float], seed: int) -> None:
-    """By itself, a network finds neither a linear law nor the few columns that matter in a small or wide table."""
+def start_network(
+    network: TableNetwork, train: Table, radii: Sequence[float], seed: int, drift: Tensor | None = None
+) -> None:
+    """By itself, a network finds neither a linear law nor the few columns that matter in a small or wide table.
+
+    `drift` is [features, rank]. The fits see rows that have moved along it, so they do not lean on what will drift.
+    """
     tasks, (features, targets) = train.encoder.tasks, train.sample(_RIDGE_ROWS, seed)
+    if drift is not None:
+        normal = torch.randn(len(features), drift.shape[1], generator=torch.Generator().manual_seed(seed))
+        features = features + normal @ drift.T.to(normal)
     inputs, n_features = network.linear_inputs(features).double().numpy(), features.shape[1]
     labelled = {}
     for index, labels in enumerate(targets.double().numpy().T):

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-from mtrobust.errors import InputError, require_count, require_number
+from mtrobust.errors import InputError, require_count
 from mtrobust.training.config import TrainConfig
+from mtrobust.training.tuning.config import TuneConfig
 
 __all__ = ["USUAL_MISSING", "DateOrder", "FileOptions", "LetterCase", "TableConfig", "TableJob", "TuneJob"]
 
@@ -52,6 +53,10 @@ class TableJob:
     """Whether labels that differ only in case are one. auto joins words, and asks about short codes."""
     eval_data: tuple[str, ...] = ()
     """Validation tables."""
+    deployment_data: tuple[str, ...] = ()
+    """Tables of inputs from where the model will run. It learns to withstand their drift. No label there is read."""
+    all_drift: bool = False
+    """Takes the deployment data's whole shift for drift, where you know that the targets do not follow it."""
     holdout: float = 0.1
     """With no --eval-data, the share of the rows that validate, up to 4,096 rows. 0 trains on all."""
     width: int = 128
@@ -73,7 +78,8 @@ class TableConfig(TrainConfig):
 
     rho: float | tuple[float, ...] | None = None  # type: ignore[assignment]
     """The size of the shifts to withstand, in standard deviations of the scaled measurements. 0 trains plainly.
-    One value, or one for each task. None sizes each task's by what it does to the loss, up to 0.1."""
+    One value, or one for each task. None sizes each task's by what it does to the loss, up to 0.1.
+    With --deployment-data, 0.1 is the whole drift, and the default."""
     ema_decay: float | None = None
     """Validates and exports a moving average of the weights with this decay for each step. 0 is none.
     None is 0.98, in runs of 500 steps or more."""
@@ -100,18 +106,8 @@ class TableConfig(TrainConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TuneJob:
-    radii: tuple[float, ...] = (0.0, 0.03, 0.1, 0.3)
-    """The values of rho to try."""
+class TuneJob(TuneConfig):
+    radii: tuple[float, ...] | None = (0.0, 0.03, 0.1, 0.3)
+    """The values of rho to try. None trains plainly, and then tries three that suit that model's premium."""
     group: str | None = None
     """Leave out each value of this column in turn, or with "file" each table. None validates on --eval-data."""
-    trial: int | None = None
-    """Run only this trial, counted from 0, as one job of an array or a sweep. Run again without it to choose."""
-    sweep: bool = False
-    """Print the trials as a W&B sweep's configuration, and train nothing."""
-
-    def __post_init__(self) -> None:
-        require_count("the number of radii", len(self.radii))
-        require_count("trial", self.trial, minimum=0)
-        for radius in self.radii:
-            require_number("each radius", radius, allow_zero=True)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from mtrobust.core.marks import resembles, samples_of
 from mtrobust.errors import InputError
-from mtrobust.storage import MODEL_FILE, load_export
+from mtrobust.storage import MODEL_FILE, load_tensors
 from mtrobust.tables.mlp import MLP
 
 __all__ = ["load"]
@@ -27,7 +27,7 @@ def load(folder: str | PathLike[str], model: nn.Module | None = None) -> Any:
     if not path.is_file():
         unfinished = "; its run has not finished" if Path(folder, "run.json").exists() else ""
         raise InputError(f"{folder} holds no {MODEL_FILE}{unfinished}")
-    state, record = load_export(path)
+    state, record = load_tensors(path)
     encoder = None
     if "table" in record["description"]:
         from mtrobust.tables.encoder import Encoder

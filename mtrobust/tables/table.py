@@ -71,6 +71,10 @@ class Table(EncodedDataset):
     def description(self) -> dict[str, Any]:
         return {"table": self.encoder.to_json()}
 
+    @property
+    def feature_names(self) -> list[str]:
+        return self.encoder.feature_names
+
     def continue_with(self, description: Mapping[str, Any]) -> None:
         """A run of formats 1 to 4 keeps its own scaling, which today's `Encoder.fit` does not give."""
         if "table" in description and not self.encoder.is_standard_only:
@@ -88,6 +92,12 @@ class Table(EncodedDataset):
     def batch(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
         codes, n_inputs = self._codes(rows), len(self.encoder.numbers) + len(self.encoder.categories)
         return self.encoder.features(codes[:, :n_inputs]), codes[:, n_inputs:]
+
+    def features_with_gaps(self, rows: np.ndarray) -> Tensor:
+        codes, n_numbers = self._codes(rows)[:, : len(self.encoder.inputs)], len(self.encoder.numbers)
+        features = self.encoder.features(codes)
+        features[:, :n_numbers] = codes[:, :n_numbers]
+        return features.masked_fill(codes.isnan().all(1, keepdim=True), torch.nan)
 
     def sample(self, most: int, seed: int) -> tuple[Tensor, Tensor]:
         """Rows drawn at random, and fewer from a wide table."""

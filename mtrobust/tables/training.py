@@ -1,10 +1,11 @@
 """Training the default model on tables."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +14,10 @@ from torch import nn
 from mtrobust.console import say
 from mtrobust.errors import InputError
 from mtrobust.records import read_description
+from mtrobust.robust.mahalanobis import MahalanobisCost
+from mtrobust.robust.stored_costs import cost_from_json
 from mtrobust.tables.columns import Categories
+from mtrobust.tables.deployment import learned_from
 from mtrobust.tables.encoder import Encoder
 from mtrobust.tables.head_start import start_network
 from mtrobust.tables.jobs import TableConfig, TableJob
@@ -21,15 +25,15 @@ from mtrobust.tables.mlp import MLP
 from mtrobust.tables.network import TableNetwork
 from mtrobust.tables.radius import sized_radii
 from mtrobust.tables.table import Table
-from mtrobust.training.callbacks import Callback
 from mtrobust.training.config import TrainConfig
 from mtrobust.training.launch import join_launch
 from mtrobust.training.run_folder import RunFolder
 from mtrobust.training.trainer import Result, Trainer
+from mtrobust.training.tuning.trials import Ready
 
-__all__ = ["fit_table", "read_tables", "train_on_tables"]
+__all__ = ["Tables", "read_tables", "table_trainer", "train_on_tables"]
 
-_NOT_FOR_THE_ENCODER = ("data", "eval_data", "holdout", "width", "depth")
+_NOT_FOR_THE_ENCODER = ("data", "eval_data", "deployment_data", "all_drift", "holdout", "width", "depth")
 _LEAST_HELD_OUT, _MOST_HELD_OUT = 5, 4096
 _CHECKED_ROWS = 2**17  # in a larger table, a class is too unlikely to be held out whole
 _PATIENCE_STEPS, _AUDIT_EVERY = 400, 200
@@ -37,41 +41,55 @@ _EMA_DECAY, _LEAST_AVERAGED_STEPS = 0.98, 500
 _OLD_DEFAULTS = {"rho": 0.1, "ema_decay": None, "eval_every": None, "best_metric": "val_loss", "patience": None}
 
 
+class Tables(NamedTuple):
+    train: Table
+    validation: Table | None = None
+    deployment: Table | None = None  # whose targets are never looked at
+
+
 def train_on_tables(job: TableJob, config: TableConfig) -> Result:
-    return fit_table(job, config, *read_tables(job, config, config.output))
+    trainer, train, validation = table_trainer(job, config, read_tables(job, config, config.output))
+    return trainer.fit(train, validation)
 
 
-def read_tables(job: TableJob, config: TableConfig, earlier_run: Path) -> tuple[Table, Table | None]:
-    """The training and validation rows. Rank 0 alone surveys the columns, so that all ranks encode alike."""
+def read_tables(job: TableJob, config: TableConfig, earlier_run: Path) -> Tables:
+    """Rank 0 alone surveys the columns, so that all ranks encode alike."""
     launch = join_launch()
     encoder = launch.on_main(lambda: _encoder_for(job, config, earlier_run))
-
-    def read(data: Sequence[str]) -> Table:
-        report = say if launch.is_main else lambda _: None
-        return Table(encoder, data, encoding=job.encoding, date_order=job.date_order, report=report)
+    report = say if launch.is_main else lambda _: None
+    read = partial(Table, encoder, encoding=job.encoding, date_order=job.date_order, report=report)
 
     # Rank 0 goes first, as whoever fills the cache is the one to find the odd cells.
     for is_own_turn in (launch.is_main, not launch.is_main):
         with launch.together():
             if is_own_turn:
-                tables = read(job.data), read(job.eval_data) if job.eval_data else None
+                deployment = read(job.deployment_data, with_targets=False) if job.deployment_data else None
+                tables = Tables(read(job.data), read(job.eval_data) if job.eval_data else None, deployment)
     return tables
 
 
-def fit_table(
-    job: TableJob, config: TableConfig, train: Table, validation: Table | None, callbacks: Sequence[Callback] = ()
-) -> Result:
-    launch = join_launch()
+def table_trainer(job: TableJob, config: TableConfig, tables: Tables) -> Ready:
+    launch, (train, validation, deployment) = join_launch(), tables
     stored = launch.on_main(lambda: read_description(config.output) if RunFolder(config.output).has_record() else None)
     is_old_run = stored is not None and "chosen" not in stored  # of formats 1 to 4, which chose nothing
     if validation is None and not is_old_run:
         train, validation = _held_out(train, job.holdout, config.seed)
+
+    description: dict[str, Any] = {}
+    geometry: dict[str, Any] = {}
+    if deployment is not None:
+        earlier_fit = (stored or {}).get("deployment")
+        description["deployment"] = launch.on_main(lambda: learned_from(deployment, train, job, config, earlier_fit))
+        cost = geometry["cost"] = cost_from_json(description["deployment"]["cost"])
+        rho = TrainConfig.rho if config.rho is None else config.rho
+        config = config.with_rho(0.0 if cost.is_still else rho)
+
     earlier = _OLD_DEFAULTS if is_old_run else (stored or {}).get("chosen", {})
-    model, chosen = launch.on_main(lambda: _set_up(job, config, train, validation, earlier))
-    description = {} if is_old_run else {"chosen": earlier if stored else chosen}
+    model, chosen = launch.on_main(lambda: _set_up(job, config, train, validation, earlier, geometry.get("cost")))
+    if not is_old_run:
+        description["chosen"] = earlier if stored else chosen
     settings = config.filled(**chosen, audit_every=_AUDIT_EVERY)
-    trainer = Trainer(model, train.encoder.tasks, settings, callbacks=callbacks, description=description)
-    return trainer.fit(train, validation)
+    return Ready(Trainer(model, train.encoder.tasks, settings, description=description, **geometry), train, validation)
 
 
 def _encoder_for(job: TableJob, config: TableConfig, earlier_run: Path) -> Encoder:
@@ -111,7 +129,12 @@ def _held_out(table: Table, share: float, seed: int) -> tuple[Table, Table | Non
 
 
 def _set_up(
-    job: TableJob, config: TableConfig, train: Table, validation: Table | None, earlier: Mapping[str, Any]
+    job: TableJob,
+    config: TableConfig,
+    train: Table,
+    validation: Table | None,
+    earlier: Mapping[str, Any],
+    cost: MahalanobisCost | None,
 ) -> tuple[nn.Module, dict[str, Any]]:
     """The model, and a value for each setting that the user left open. A resumed run keeps its `earlier` ones."""
     encoder = train.encoder
@@ -123,7 +146,8 @@ def _set_up(
         model = MLP(encoder.n_features, encoder.n_outputs, job.width, job.depth)
     else:
         model = TableNetwork(encoder, job.width, job.depth)
-        start_network(model, train, config.filled(rho=0.0, best_metric="val_loss").radii, config.seed)
+        radii = config.filled(rho=0.0, best_metric="val_loss").radii
+        start_network(model, train, radii, config.seed, drift=None if cost is None else cost.factor * min(radii))
 
     chosen = _schedule(config, train, validation) | dict(earlier)
     if config.rho is None and "rho" not in chosen:

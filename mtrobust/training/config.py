@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, Self, get_args, get_origin
 
 from mtrobust.errors import InputError, require_choice, require_count, require_number
 
@@ -205,6 +205,13 @@ class TrainConfig:
         """The settings that decide what the run computes."""
         settings = {field.name: getattr(self, field.name) for field in fields(self) if field.name not in _OPERATIONAL}
         return settings | {"init_from": self.init_from and str(self.init_from)}
+
+    def with_rho(self, rho: float | tuple[float, ...]) -> Self:
+        """A plain run has no robust loss but its loss, which then picks its best model."""
+        name = self.best_metric
+        return replace(
+            self, rho=rho, best_metric=name.replace("_robust_loss", "_loss", 1) if name and not rho else name
+        )
 
     def in_steps(self, steps_per_epoch: int) -> "TrainConfig":
         """The same, with its `epochs` as steps."""

@@ -9,9 +9,9 @@ from typing import Any
 from mtrobust.core.pieces import Piece
 from mtrobust.data.opening import Sources
 from mtrobust.errors import InputError
-from mtrobust.robust.stored_costs import costs_record
+from mtrobust.robust.stored_costs import costs_to_json
 from mtrobust.settings import save_settings
-from mtrobust.storage import FORMAT_VERSION, MODEL_FILE, load_export, pack_costs
+from mtrobust.storage import FORMAT_VERSION, MODEL_FILE, load_tensors
 from mtrobust.training.checkpoints import FROZEN_FILE, own_share, read_checkpoint
 from mtrobust.training.config import TrainConfig
 from mtrobust.training.export import write_whole
@@ -104,11 +104,10 @@ class Run:
         self.launch.on_main(self.folder.require_held)
         path, pretrained = self.folder.path / subfolder / MODEL_FILE, parts.frozen.pretrained()
         left_out = {key: pretrained[name] for key, name in parts.engine.state_names.items() if name in pretrained}
-        of_costs: dict[str, Any] = {}
         record = {
             **about_model,
-            "costs": pack_costs(costs_record(parts.robust.costs), of_costs),
             "rho": self.config.radii,
+            "costs": costs_to_json(parts.robust.costs),
             "task_states": task_states(self.identity, parts.replicated.state_dict()),
             "frozen": left_out,
         }
@@ -118,7 +117,6 @@ class Run:
                 for key, local in parts.engine.model_state().items()
                 if key not in left_out and (self.launch.is_main or isinstance(local, Piece))
             }
-            own |= of_costs if self.launch.is_main else {}
             self.writer.write("export", Snapshot(own), partial(write_whole, path, record), waits)
 
     def adopt_best(self, parts: Parts) -> int:
@@ -127,7 +125,7 @@ class Run:
         if not self.launch.on_main(path.exists):
             return parts.position.step
         with self.launch.together():
-            weights, record = load_export(path, verify=self.launch.is_main)
+            weights, record = load_tensors(path, verify=self.launch.is_main)
         with self.launch.together():
             parts.engine.load(weights.items())
         return record["step"]
@@ -144,7 +142,7 @@ class Run:
                 row = self._record["result"]
                 position = state.get("position", {"steps": self._steps, "best": {}}) | {"step": row["step"], "row": row}
                 kept = {name: state[name] for name in ("replicated", "callbacks") if name in state}
-                model, export = load_export(self.folder.path / MODEL_FILE, verify=self.launch.is_main)
+                model, export = load_tensors(self.folder.path / MODEL_FILE, verify=self.launch.is_main)
                 weights = {"model": model, "frozen": export.get("frozen", {})}
                 return kept | weights | {"position": position, "probe": self._record.get("probe")}
             if "result" in self._record and state.get("position", {}).get("step", 0) != self._record["result"]["step"]:

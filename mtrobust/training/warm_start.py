@@ -11,7 +11,7 @@ from mtrobust.core.pieces import Stored
 from mtrobust.core.ranks import Ranks
 from mtrobust.errors import InputError
 from mtrobust.records import read_description, read_run
-from mtrobust.storage import MODEL_FILE, load_export
+from mtrobust.storage import MODEL_FILE, load_tensors
 from mtrobust.training.checkpoints import read_checkpoint, verify_share
 from mtrobust.training.parts import Parts
 from mtrobust.training.run_folder import RunFolder
@@ -88,7 +88,7 @@ def _read(folder: Path, ranks: Ranks) -> tuple[Mapping[str, Stored], Mapping[str
     run = read_run(folder) if is_run else {}
     weights, states, frozen = None, None, {}
     if (folder / MODEL_FILE).exists() and (not is_run or "result" in run):
-        weights, record = load_export(folder / MODEL_FILE, verify=ranks.is_main)
+        weights, record = load_tensors(folder / MODEL_FILE, verify=ranks.is_main)
         states, frozen = record.get("task_states"), record.get("frozen", {})  # from formats 3 and 4 on
     if states is None and is_run and (checkpoints := RunFolder(folder).checkpoints.newest_first()):
         verify_share(checkpoints[0], run["run_id"], ranks)

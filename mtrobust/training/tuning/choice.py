@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, geometric_mean
 from typing import Any
 
 from mtrobust.console import print_table
 from mtrobust.errors import InputError
 from mtrobust.evaluation.metrics import Metrics
 
-__all__ = ["Errors", "Rho", "choose", "errors_in", "print_trials"]
+__all__ = ["Errors", "Rho", "choose", "errors_in", "next_radius", "print_trials"]
 
 Rho = float | tuple[float, ...]
 ByTask = dict[str, float]
@@ -64,8 +64,28 @@ def _best(trials: Mapping[float, Errors], allowance: float | None) -> float:
         raise InputError("the trials' errors are not finite, so no rho can be chosen")
     if allowance is None:
         return min(finite, key=lambda rho: (means[rho]["shifted"], rho))
-    most = means[0]["clean"] + allowance * abs(means[0]["clean"])
-    return min((rho for rho in finite if means[rho]["clean"] <= most), key=lambda rho: (means[rho]["worst_case"], -rho))
+    allowed = (rho for rho in _within(trials, allowance) if rho in finite)
+    return min(allowed, key=lambda rho: (means[rho]["worst_case"], -rho))
+
+
+def _within(trials: Mapping[float, Errors], allowance: float) -> list[float]:
+    clean = {rho: errors.means()["clean"] for rho, errors in trials.items()}
+    return [rho for rho in clean if clean[rho] <= clean[0] + allowance * abs(clean[0])]
+
+
+def next_radius(trials: Mapping[float, Errors], allowance: float, suggested: Sequence[float]) -> float:
+    """Closing in on the largest radius within the allowance, from the middle of the `suggested` ones."""
+    low = max(_within(trials, allowance), default=0.0)
+    high = min((rho for rho in trials if rho > low), default=None)
+    if high is None and not low:
+        return suggested[len(suggested) // 2]
+    if high is None:
+        radius = min((rho for rho in suggested if rho > low), default=3 * low)
+    elif not low:
+        radius = max((rho for rho in suggested if rho < high), default=high / 3)
+    else:
+        radius = geometric_mean([low, high])
+    return float(f"{radius:.2g}")
 
 
 def print_trials(trials: Mapping[float, Errors], chosen: Rho, titles: Mapping[str, str], names: Sequence[str]) -> None:

@@ -17,7 +17,7 @@ class TuneConfig:
     per_task: bool = False
     """Picks a rho for each task, from the same trials."""
     worst_case_at: float | None = None
-    """The radius at which every trial's worst case is measured. None is the largest that is tried."""
+    """The radius at which every trial's worst case is measured. None is the largest given or suggested."""
     stress_rows: int = 1024
     """About how many rows that is measured on."""
     quick: bool = False

@@ -17,7 +17,7 @@ from mtrobust.training.config import TrainConfig
 from mtrobust.training.launch import join_launch
 from mtrobust.training.run_folder import RunFolder
 from mtrobust.training.trainer import Trainer
-from mtrobust.training.tuning.choice import Errors, Rho, choose, print_trials
+from mtrobust.training.tuning.choice import Errors, Rho, choose, next_radius, print_trials
 from mtrobust.training.tuning.config import TuneConfig
 from mtrobust.training.tuning.premiums import Premiums, print_premiums, scan_premiums, suggested_radii
 from mtrobust.training.tuning.trials import SWEEP_METRIC, Fold, SetUp, fit_trial, released, trial_errors
@@ -35,6 +35,7 @@ class Tuning:
     rho: Rho | None = None
     folder: Path | None = None  # of the run with that rho on all of the training data
     trials: dict[float, Errors] = field(default_factory=dict)  # means over the folds
+    worst_case_at: float | None = None
     premiums: Premiums = field(default_factory=dict)  # where they were measured
 
 
@@ -56,30 +57,34 @@ class Search:
             raise InputError("a shared adversary has one rho for all tasks, so it cannot be tuned for each")
         if settings.quick:
             return self._quick()
-        premiums = self._plain_premiums() if settings.radii is None else {}
-        radii = settings.radii or (0.0, *suggested_radii(premiums))
-        radii = tuple(dict.fromkeys(radii if settings.allowance is None else (0.0, *radii)))
+        if settings.radii is None:
+            return self._with_own_radii()
+        radii = tuple(dict.fromkeys(settings.radii if settings.allowance is None else (0.0, *settings.radii)))
         numbered = [(rho, fold) for rho in radii for fold in range(len(self.folds))]
         if settings.sweep:
             launch.on_main(lambda: print(json.dumps(_sweep(len(numbered)), indent=1)))
             return Tuning(radii)
-        if settings.trial is not None and settings.trial >= len(numbered):
-            raise InputError(f"there are {len(numbered)} trials, numbered from 0, found trial {settings.trial}")
-
-        reference = settings.worst_case_at or max(radii)
-        by_fold: dict[float, list[Errors]] = {rho: [] for rho in radii}
-        for number, (rho, fold) in enumerate(numbered):
-            if settings.trial in (None, number):
-                self._say(f"trial {number} of 0 to {len(numbered) - 1}: ρ = {rho:g}, fold {fold}")
-                with released():
-                    if settings.trial is None:
-                        by_fold[rho].append(self._errors(rho, fold, reference))
-                    else:
-                        self._trained(rho, fold)
         if settings.trial is not None:
+            if settings.trial >= len(numbered):
+                raise InputError(f"there are {len(numbered)} trials, numbered from 0, found trial {settings.trial}")
+            with released():
+                self._trained(*numbered[settings.trial])
             return Tuning(radii)
-        trials = {rho: Errors.mean(errors) for rho, errors in by_fold.items()}
-        return Tuning(radii, self._conclude(trials, reference), config.output / "final", trials, premiums)
+        self._say(f"there are {len(numbered)} trials, numbered from 0")
+        reference = settings.worst_case_at or max(radii)
+        return self._conclude({rho: self._errors(rho, reference) for rho in radii}, reference)
+
+    def _with_own_radii(self) -> Tuning:
+        with released():
+            premiums = self._scanned(self._trained(0.0, 0), self.folds[0].clean)
+        suggested, allowance = suggested_radii(premiums), self.settings.allowance
+        reference = self.settings.worst_case_at or max(suggested)
+        trials = {0.0: self._errors(0.0, reference)}
+        for rho in suggested:
+            if allowance is not None:
+                rho = join_launch().on_main(lambda: next_radius(trials, allowance, suggested))
+            trials[rho] = self._errors(rho, reference)
+        return replace(self._conclude(trials, reference), premiums=premiums)
 
     def _quick(self) -> Tuning:
         with released():
@@ -90,20 +95,20 @@ class Search:
         self._say(f"try the radii 0 {' '.join(f'{rho:g}' for rho in radii)}. Training often makes a model more fragile")
         return Tuning(radii, premiums=premiums)
 
-    def _plain_premiums(self) -> Premiums:
-        self._say("training plainly, to find the radii worth trying")
-        with released():
-            return self._scanned(self._trained(0.0, 0), self.folds[0].clean)
-
     def _scanned(self, trainer: Trainer, data: Any) -> Premiums:
         premiums = scan_premiums(lambda rho: trainer.premiums(data, rho))
         trainer.launch.on_main(lambda: print_premiums(premiums))
         return premiums
 
-    def _errors(self, rho: float, fold: int, reference: float) -> Errors:
-        return trial_errors(self._trained(rho, fold), self.folds[fold], reference, self.settings.stress_rows)
+    def _errors(self, rho: float, reference: float) -> Errors:
+        by_fold = []
+        for number, fold in enumerate(self.folds):
+            with released():
+                by_fold.append(trial_errors(self._trained(rho, number), fold, reference, self.settings.stress_rows))
+        return Errors.mean(by_fold)
 
     def _trained(self, rho: float, fold: int) -> Trainer:
+        self._say(f"trial with ρ = {rho:g}" + (f", fold {fold}" if len(self.folds) > 1 else ""))
         config = self._trial_config(rho, self._trial_folder(rho, fold))
         return fit_trial(self.set_up(config, self.folds[fold]), self.folds[fold])
 
@@ -111,17 +116,11 @@ class Search:
         return self.config.output / f"rho-{rho:g}-fold-{fold}"
 
     def _trial_config(self, rho: float, output: Path) -> TrainConfig:
-        return replace(self._run_config(rho, output), quiet=True, stress_batches=0)
+        return replace(self.config.with_rho(rho), output=output, quiet=True, stress_batches=0)
 
-    def _run_config(self, rho: Rho, output: Path) -> TrainConfig:
-        name = self.config.best_metric
-        if name and not rho:  # a plain run has no robust loss but its loss
-            name = name.replace("_robust_loss", "_loss", 1)
-        return replace(self.config, rho=rho, output=output, best_metric=name)
-
-    def _conclude(self, trials: dict[float, Errors], reference: float) -> Rho:
+    def _conclude(self, trials: dict[float, Errors], reference: float) -> Tuning:
         """Choose, and make final/."""
-        launch, settings = join_launch(), self.settings
+        launch, settings, trials = join_launch(), self.settings, dict(sorted(trials.items()))
         names = launch.on_main(lambda: read_run(self._trial_folder(next(iter(trials)), 0))["identity"]["task names"])
         chosen = launch.on_main(lambda: choose(trials, settings.allowance, names if settings.per_task else ()))
         titles = {"clean": "clean", "shifted": self.shifted_title, "worst_case": f"worst case at {reference:g}"}
@@ -131,7 +130,7 @@ class Search:
         if chosen == max(trials) and len(trials) > 1:
             self._say("the largest radius won, so a larger one may be better still")
 
-        final = self._run_config(chosen, self.config.output / "final")
+        final = replace(self.config.with_rho(chosen), output=self.config.output / "final")
         launch.on_main(lambda: _make_way(final.output, chosen))
         if self.folds[0] is self.whole and not isinstance(chosen, tuple):
             launch.on_main(lambda: _link(final.output, self._trial_folder(chosen, 0)))
@@ -140,7 +139,7 @@ class Search:
                 trainer, train, validation = self.set_up(final, self.whole)
                 trainer.fit(train, validation)
         launch.on_main(lambda: self._save(trials, chosen, reference))  # only now, so that it always tells of final/
-        return chosen
+        return Tuning(tuple(trials), chosen, final.output, trials, reference)
 
     def _save(self, trials: dict[float, Errors], chosen: Rho, reference: float) -> None:
         save_settings(self.config)

@@ -1,0 +1,170 @@
+"""The pretrained image and text recipes, cut down for a CPU: `mtrobust.tune` against rivals with as many trials."""
+
+import sys
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import fmean
+
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import mtrobust
+from mtrobust import Callback, Task, TrainConfig, Trainer
+from mtrobust.records import read_run
+from mtrobust.training.tuning.choice import choose, errors_in, next_radius
+from mtrobust.training.tuning.premiums import suggested_radii
+from mtrobust.training.tuning.trials import Fold, released, trial_errors
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "recipes"))
+
+ALLOWANCE = 0.05
+DECAYS = (0.3, 1.0, 3.0)  # besides the default
+NOISES = (0.1, 0.2, 0.4)  # of the perturbed values' standard deviation
+COMMON = {"precision": "bf16", "adversary": "shared", "export": "best", "audit_batches": 0, "stress_batches": 0}
+COMMON |= {"wandb": False, "quiet": True, "epochs": None}
+
+
+@dataclass
+class Study:
+    build: object  # a new model, and the module whose output takes input noise
+    tasks: list
+    config: TrainConfig
+    geometry: dict
+    train: object
+    validation: object
+    clean: object
+    shifted: dict
+    stress_rows: int
+
+
+def images(_):
+    import fashion
+    import images as recipe
+
+    def build():
+        model = recipe.Classifier("resnet18.a1_in1k", pretrained=True)
+        return model, None
+
+    sizes = {"fit": 25_600, "validation": 2000, "test": 4000}
+    train, validation, test = (recipe.load(fashion.DEFAULT_SOURCE, *part) for part in sizes.items())
+    pixels, *labels = test.tensors
+    noise = torch.randn(pixels.shape, generator=torch.Generator().manual_seed(0))
+    shifts = {
+        "blur": nn.functional.avg_pool2d(pixels, 3, 1, 1),
+        "noise": (pixels + 0.1 * noise).clamp(0, 1),
+        "contrast": 0.15 + 0.5 * pixels,
+    }
+    shifted = {name: TensorDataset(changed, *labels) for name, changed in shifts.items()}
+    config = replace(recipe.TRAINING, rho=TrainConfig.rho, steps=400, eval_every=100, **COMMON)
+    return Study(build, recipe.TASKS, config, {"bounds": recipe.PIXELS}, train, validation, test, shifted, 192)
+
+
+def text(data):
+    import emobank
+    import text as recipe
+    import transformers
+
+    rows = emobank.read_rows(str(data / "emobank"))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(recipe.ENCODER)
+    tasks = [Task.regression(name, unit=emobank.RATING_STD) for name in emobank.RATINGS]
+
+    def build():
+        model = recipe.Tagger(recipe.ENCODER, tasks)
+        return model, model.encoder.get_input_embeddings()
+
+    def encoded(own):
+        options = {"truncation": True, "max_length": 32, "padding": "max_length", "return_token_type_ids": False}
+        tokens = tokenizer([row["text"] for row in own], return_tensors="pt", **options)
+        return [{key: tokens[key][place] for key in tokens} | emobank.ratings(row) for place, row in enumerate(own)]
+
+    seen = [row for row in rows if row["category"] != "SemEval"]
+    splits = (encoded([row for row in seen if row["split"] == split]) for split in ("train", "dev", "test"))
+    shifted = {"headlines": encoded([row for row in rows if row["category"] == "SemEval"])}
+    config = replace(recipe.TRAINING, steps=220, eval_every=55, **COMMON)
+    return Study(build, tasks, config, {"perturb": "word_embeddings"}, *splits, shifted, 96)
+
+
+class Stopwatch(Callback):
+    """Processor time, which other jobs on the machine hardly change."""
+
+    def on_start(self, trainer):
+        self.start = time.process_time()
+
+    def on_end(self, trainer, result):
+        trainer.log({"seconds": time.process_time() - self.start})
+
+
+def make_trainer(study, config, noise=0.0):
+    model, layer = study.build()
+
+    def noisy(values):
+        values = values + noise * values.detach().std() * torch.randn_like(values) if model.training else values
+        return values.clamp(*study.geometry["bounds"]) if "bounds" in study.geometry else values
+
+    if noise and layer is None:
+        model.register_forward_pre_hook(lambda _, inputs: noisy(inputs[0]))
+    elif noise:
+        layer.register_forward_hook(lambda _, __, output: noisy(output))
+    return Trainer(model, study.tasks, config, callbacks=[Stopwatch()], **study.geometry)
+
+
+def run_study(study, folder):
+    """Each method has the plain trial and three of its own."""
+    config = replace(study.config, output=folder / "tune")
+    tuning = mtrobust.tune(
+        lambda own: make_trainer(study, own),
+        config,
+        study.train,
+        study.validation,
+        allowance=ALLOWANCE,
+        stress_rows=study.stress_rows,
+    )
+    radii, plain = suggested_radii(tuning.premiums), config.output / "rho-0-fold-0"
+    fold = Fold(study.train, study.validation, study.validation, study.validation)
+
+    def tuned(name, values, settings_for, allowance=ALLOWANCE):
+        """By the rule that `tune` used. With no allowance, by the validation error."""
+        folders, errors = {0.0: plain}, {0.0: tuning.trials[0.0]}
+        for value in values:
+            value = next_radius(errors, allowance, values) if allowance else value
+            settings, folders[value] = settings_for(value), folder / f"{name}-{value:g}"
+            torch.manual_seed(config.seed)
+            with released():
+                own = replace(config, output=folders[value], rho=settings.pop("rho", 0.0))
+                noise = settings.pop("noise", 0.0)
+                trainer = make_trainer(study, replace(own, **settings), noise)
+                trainer.fit(study.train, study.validation)
+                errors[value] = trial_errors(trainer, fold, max(radii) if allowance else 0.0, study.stress_rows)
+            print(folder.name, name, value, errors[value].means(), flush=True)
+        chosen = choose(errors, allowance)
+        return f"{name} {chosen:g}" if chosen else "the plain trial", folders[chosen]
+
+    chosen = {
+        "plain, untuned": ("the plain trial", plain),
+        "plain": tuned("decay", DECAYS, lambda decay: {"weight_decay": decay}, allowance=None),
+        "input noise": tuned("noise", NOISES, lambda noise: {"noise": noise}),
+        "PGD training": tuned("radius", radii, lambda rho: {"rho": rho, "cost": "t-NC-2-inf"}),
+        "mtrobust": (f"ρ {tuning.rho:g}", tuning.folder),
+    }
+    attacked = sorted({tuning.rho or radii[0], max(radii)})
+    methods = {name: {"chosen": label} | tested(study, run, attacked) for name, (label, run) in chosen.items()}
+    return {"radii": attacked, "methods": methods}
+
+
+def tested(study, run, radii):
+    """The first and only look at the test data."""
+    model = mtrobust.load(run, study.build()[0])
+    options = {"batch_size": 64, "stress_rows": 2 * study.stress_rows, "cost": "t-NC-2-2", **study.geometry}
+
+    def error(result):
+        return fmean(errors_in(result["tasks"]).values())
+
+    with torch.autocast("cpu", torch.bfloat16):
+        clean = mtrobust.assess(model, study.tasks, study.clean, radii=radii, **options)
+        shifted = {
+            name: error(mtrobust.assess(model, study.tasks, rows, **options)) for name, rows in study.shifted.items()
+        }
+    worst = [error(point) for point in clean["stress"]["worst"][1:]]
+    return {"clean": error(clean), "shifted": shifted, "worst": worst, "seconds": read_run(run)["result"]["seconds"]}

@@ -1,0 +1,1 @@
+"""Learning a cost from the way in which inputs shift."""
