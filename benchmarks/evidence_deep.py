@@ -100,7 +100,11 @@ def make_trainer(study, config, noise=0.0):
     model, layer = study.build()
 
     def noisy(values):
-        values = values + noise * values.detach().std() * torch.randn_like(values) if model.training else values
+        """Each row gets its own strength, from 0 up, so that BatchNorm also knows clean rows."""
+        if not model.training:
+            return values
+        strengths = noise * values.detach().std() * torch.rand(len(values), *[1] * (values.dim() - 1))
+        values = values + strengths * torch.randn_like(values)
         return values.clamp(*study.geometry["bounds"]) if "bounds" in study.geometry else values
 
     if noise and layer is None:

@@ -186,6 +186,8 @@ def test_tune_takes_an_allowance_a_quick_look_or_deployment_data(sites, tmp_path
     (tmp_path / "c.csv").write_text("".join([lines[0], *lines[-150:]]))
     learning = ["--group", "site", "--deployment-data", tmp_path / "c.csv", "--all-drift", "--radii", 0.1]
     cli(*command[:-1], tmp_path / "learned", *learning)
+    with pytest.raises(SystemExit, match="show no drift"):
+        cli(*command, "--group", "site", "--deployment-data", table)
     means = []
     for run_name in ("rho-0.1-fold-0", "final"):
         seen = costs_of_export(mtrobust.load(tmp_path / "learned" / run_name).mtrobust_record)["y"].seen

@@ -20,7 +20,6 @@ _ELASTICITY_RATE = 0.3
 _LEAST_PRICE = 1e-6  # of the budget, over the loss, where ε follows λ and so neither may reach 0
 _CAUTIOUS_ELASTICITY = 4.0  # twice that of a linear loss
 _START_ROUNDS = 24
-_START_TOLERANCE = 0.01
 
 
 class _Spending(NamedTuple):
@@ -45,6 +44,7 @@ class Multiplier(FullPrecision, Stateful):
     power: Tensor
     rho: Tensor
     is_priced: Tensor
+    start_tolerance = 0.01  # of the budget, when the first λ is solved for
 
     def __init__(self, threats: Sequence[Threat], fixed: float | None) -> None:
         super().__init__()
@@ -129,8 +129,8 @@ class Multiplier(FullPrecision, Stateful):
             used, elasticity = spending.budget_used, spending.elasticity
             low, high = torch.where(used > 1, level, low), torch.where(used > 1, high, level)
             # The cost may jump past the budget, as when one more label changes; a tight bracket is then the answer.
-            is_tight = (high < low * (1 + _START_TOLERANCE / elasticity)) & (used < 1)
-            is_settled = ((used - 1).abs() < _START_TOLERANCE) | is_tight
+            is_tight = (high < low * (1 + self.start_tolerance / elasticity)) & (used < 1)
+            is_settled = ((used - 1).abs() < self.start_tolerance) | is_tight
             wanted = wanted & used.isfinite() & (cheapest < 1) & ~is_settled & ((used > 1) | (level > least))
             # The cost is near (stiffness − curvature)^−2, so its inverse root is near linear.
             step = 2 * (used.sqrt() - 1) / elasticity

@@ -33,7 +33,7 @@ def learned_from(
     moments = near(torch.cat([cost.seen.mean, cost.seen.shifted_std]), rounding=1e-5)
     if stored is None:
         if not config.quiet:
-            say(_summary(cost.seen))
+            say(_summary(cost.seen, job.all_drift))
         return {"cost": cost_to_json(cost), "all_drift": job.all_drift, "moments": moments}
     if stored["all_drift"] != job.all_drift:
         RunFolder(config.output).refuse([f"all_drift was {stored['all_drift']}"])
@@ -42,9 +42,11 @@ def learned_from(
     return stored
 
 
-def _summary(seen: SeenShift) -> str:
+def _summary(seen: SeenShift, all_drift: bool) -> str:
+    if all_drift and not seen.guarded.any():
+        return "the deployment inputs differ from the training rows by no more than chance, so training is plain"
     if not seen.guarded.any():
-        return "the deployment inputs show no drift, so training is plain. If you know better, give --all-drift"
+        return "the deployment inputs show no drift, so training is plain. --all-drift takes any shift for drift"
     assert seen.names is not None
     places = seen.guarded.argsort(descending=True)[:_MOST_NAMED].tolist()
     largest = [place for place in places if seen.guarded[place] > seen.guarded.max() / 10]

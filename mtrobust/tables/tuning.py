@@ -6,6 +6,7 @@ import numpy as np
 
 from mtrobust.errors import InputError
 from mtrobust.settings import recording
+from mtrobust.shift.fitting import fit_cost
 from mtrobust.tables.chunk import fold as fold_case
 from mtrobust.tables.groups import read_groups
 from mtrobust.tables.jobs import TableConfig, TableJob, TuneJob
@@ -36,11 +37,25 @@ def tune_radius(job: TableJob, search: TuneJob, config: TableConfig) -> Tuning:
             "no input is a measurement that can shift, so there is no ρ to tune; --numeric makes a column one"
         )
     whole = Fold(tables.train, tables.validation)
+    folds = _folds(tables.train, tables.validation, job, search.group, config.seed)
+
+    def deployment_of(fold: Fold) -> Table | None:
+        """A trial must guard against the drift that it is judged on."""
+        is_own = fold is not whole and tables.deployment is not None and fold.shifted is not fold.clean
+        return fold.shifted if is_own else tables.deployment
+
+    def shows_drift(fold: Fold) -> bool:
+        return not join_launch().on_main(
+            lambda: fit_cost(fold.train, deployment_of(fold), all_drift=job.all_drift).is_still
+        )
+
+    if tables.deployment is not None and not shows_drift(whole):
+        raise InputError("the deployment inputs show no drift, so there is no ρ to tune for it; leave them out")
+    if tables.deployment is not None and not search.quick and not any(map(shows_drift, folds)):
+        raise InputError("no left-out data shows drift, so the trials would all be alike; use train --deployment-data")
 
     def set_up(own: TableConfig, fold: Fold) -> Ready:
-        deployment = tables.deployment
-        if fold is not whole and deployment is not None and fold.shifted is not fold.clean:
-            deployment = fold.shifted  # a trial must guard against the drift that it is judged on
+        deployment = deployment_of(fold)
         if fold is not whole and fold.train.encoder.is_standard_only:  # trials of formats 1 to 4 kept their last step
             return table_trainer(job, replace(own, export="last"), Tables(fold.train, fold.shifted, deployment))
         return table_trainer(job, own, Tables(fold.train, fold.validation, deployment))
@@ -49,7 +64,7 @@ def tune_radius(job: TableJob, search: TuneJob, config: TableConfig) -> Tuning:
         set_up,
         config,
         search,
-        _folds(tables.train, tables.validation, job, search.group, config.seed),
+        folds,
         whole,
         shifted_title="left-out group" if search.group else "validation",
         around_final=lambda final: recording(tables=job, training=final),  # which `train` can repeat

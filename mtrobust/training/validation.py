@@ -24,6 +24,7 @@ from mtrobust.training.selection import audit_row, balanced_row, premium_shares,
 __all__ = ["Validator"]
 
 _WEAK_SEARCH = 0.5
+_ROUGH_BUDGET = 0.3  # the robust loss is flat near the best λ, so this changes a premium by about 1%
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class Validator:
     def premiums(self, sources: Sources, robust: RobustLoss, n_batches: int) -> dict[str, float]:
         """Those of `robust`, which has no λ yet and so finds each batch's own."""
         grid, found = self.loading.grid, []
+        robust.multiplier.start_tolerance = _ROUGH_BUDGET
         with self._assessor(sources, None) as assessor, self.engine.autocast():
             for batch, first_row in self._attackable(assessor, n_batches, has_broken_rows=True):
                 plan = robust.plan(assessor.model, batch, grid, batch.labelled)

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import zlib
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -163,13 +164,13 @@ def _make_way(final: Path, chosen: Rho) -> None:
 
     def kept(rho: Any) -> Path:
         radii = rho if isinstance(rho, list | tuple) else [rho]
-        return final.with_name(f"final-rho-{'-'.join(f'{radius:g}' for radius in radii)}"[:200])
+        name = "-".join(f"{radius:g}" for radius in radii)
+        return final.with_name(f"final-rho-{name if len(name) < 100 else zlib.crc32(name.encode())}")
 
     if final.is_symlink():
         final.unlink()
-    if RunFolder(final).has_record() and (earlier := kept(read_run(final)["identity"]["settings"]["rho"])) != kept(
-        chosen
-    ):
+    earlier = kept(read_run(final)["identity"]["settings"]["rho"]) if RunFolder(final).has_record() else None
+    if earlier is not None and earlier != kept(chosen):
         if earlier.exists():
             raise InputError(f"{final} and {earlier} both hold a model for the same ρ; move one away")
         final.rename(earlier)
