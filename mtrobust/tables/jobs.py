@@ -68,6 +68,8 @@ class TableJob:
         require_count("the number of --data tables", len(self.data))
         require_count("width", self.width)
         require_count("depth", self.depth, minimum=0)
+        if self.all_drift and not self.deployment_data:
+            raise InputError("--all-drift needs --deployment-data")
         if not 0 <= self.holdout <= 0.5:
             raise InputError(f"holdout must be from 0 to 0.5, found {self.holdout}")
 

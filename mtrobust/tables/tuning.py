@@ -1,6 +1,6 @@
 """Choosing ρ for a table: its folds, and how each trial is set up. It sees no test row."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -28,40 +28,19 @@ def tune_radius(job: TableJob, search: TuneJob, config: TableConfig) -> Tuning:
     roles = [*job.regression, *job.classification, *job.ignore, *job.categorical, *job.numeric]
     if search.group is not None and fold_case(search.group) not in ("file", *map(fold_case, roles)):
         job = replace(job, ignore=(*job.ignore, search.group))  # a left-out group's value would be one never seen
-    earlier = join_launch().on_main(
-        lambda: min(config.output.glob("rho-*/run.json"), default=config.output / "run.json")
-    )
-    tables = read_tables(job, config, earlier.parent)
-    if not tables.train.encoder.can_shift:
+    launch = join_launch()
+    earlier = launch.on_main(lambda: min(config.output.glob("rho-*/run.json"), default=config.output / "run.json"))
+    train, validation, deployment = read_tables(job, config, earlier.parent)
+    if not train.encoder.can_shift:
         raise InputError(
             "no input is a measurement that can shift, so there is no ρ to tune; --numeric makes a column one"
         )
-    whole = Fold(tables.train, tables.validation)
-    folds = _folds(tables.train, tables.validation, job, search.group, config.seed)
-
-    def deployment_of(fold: Fold) -> Table | None:
-        """A trial must guard against the drift that it is judged on."""
-        is_own = fold is not whole and tables.deployment is not None and fold.shifted is not fold.clean
-        return fold.shifted if is_own else tables.deployment
-
-    def shows_drift(fold: Fold) -> bool:
-        return not join_launch().on_main(
-            lambda: fit_cost(fold.train, deployment_of(fold), all_drift=job.all_drift).is_still
-        )
-
-    if tables.deployment is not None and not shows_drift(whole):
-        raise InputError("the deployment inputs show no drift, so there is no ρ to tune for it; leave them out")
-    if tables.deployment is not None and not search.quick and not any(map(shows_drift, folds)):
-        raise InputError("no left-out data shows drift, so the trials would all be alike; use train --deployment-data")
-
-    def set_up(own: TableConfig, fold: Fold) -> Ready:
-        deployment = deployment_of(fold)
-        if fold is not whole and fold.train.encoder.is_standard_only:  # trials of formats 1 to 4 kept their last step
-            return table_trainer(job, replace(own, export="last"), Tables(fold.train, fold.shifted, deployment))
-        return table_trainer(job, own, Tables(fold.train, fold.validation, deployment))
-
+    runs, folds = _Runs(job, deployment), _folds(train, validation, job, search.group, config.seed)
+    whole = Fold(train, validation)
+    if deployment is not None:
+        launch.on_main(lambda: runs.require_drift(whole, [] if search.quick else folds))
     return Search(
-        set_up,
+        runs.set_up,
         config,
         search,
         folds,
@@ -69,6 +48,31 @@ def tune_radius(job: TableJob, search: TuneJob, config: TableConfig) -> Tuning:
         shifted_title="left-out group" if search.group else "validation",
         around_final=lambda final: recording(tables=job, training=final),  # which `train` can repeat
     ).run()
+
+
+@dataclass(frozen=True)
+class _Runs:
+    job: TableJob
+    deployment: Table | None
+
+    def set_up(self, config: TableConfig, fold: Fold) -> Ready:
+        tables = Tables(fold.train, fold.validation, self._deployment_of(fold))
+        if fold.shifted is not None and fold.train.encoder.is_standard_only:  # as trials of formats 1 to 4 were run
+            config, tables = replace(config, export="last"), tables._replace(validation=fold.shifted)
+        return table_trainer(self.job, config, tables)
+
+    def require_drift(self, whole: Fold, folds: list[Fold]) -> None:
+        def is_still(fold: Fold) -> bool:
+            return fit_cost(fold.train, self._deployment_of(fold), all_drift=self.job.all_drift).is_still
+
+        if is_still(whole):
+            raise InputError("the deployment inputs show no drift, so there is no ρ to tune for it; leave them out")
+        if folds and all(map(is_still, folds)):
+            raise InputError("no left-out data shows drift, so all trials would be alike; use train --deployment-data")
+
+    def _deployment_of(self, fold: Fold) -> Table | None:
+        """A trial must guard against the drift that it is judged on."""
+        return self.deployment if self.deployment is None or fold.shifted is fold.clean else fold.shifted
 
 
 def _folds(table: Table, validation: Table | None, job: TableJob, group: str | None, seed: int) -> list[Fold]:
