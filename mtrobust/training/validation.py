@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -35,6 +35,7 @@ class Validator:
     loading: Loading
     config: TrainConfig
     journal: Journal
+    _told_weak: set[str] = field(default_factory=set)  # tasks, each once in a job
 
     @property
     def audits(self) -> bool:
@@ -74,8 +75,10 @@ class Validator:
 
     def _tell_if_weak(self, found: Audit, step: int) -> None:
         qualities = zip(self.criterion.names, found.quality.tolist(), strict=True)
-        if weak := [f"{quality:.0%} for {name!r}" for name, quality in qualities if quality < _WEAK_SEARCH]:
-            found_share = f"the search finds {', '.join(weak)} of what a stronger one does"
+        if weak := {name: share for name, share in qualities if share < _WEAK_SEARCH and name not in self._told_weak}:
+            self._told_weak.update(weak)
+            shares = ", ".join(f"{share:.0%} for {name!r}" for name, share in weak.items())
+            found_share = f"the search finds {shares} of what a stronger one does"
             self.journal.say(f"at step {step} {found_share}; a run with more search_steps would be more robust")
 
     def _audit(self, sources: Sources, has_broken_rows: bool) -> Audit:
