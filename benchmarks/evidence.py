@@ -29,7 +29,6 @@ STUDIES = {
     "text": ("EmoBank, MiniLM", deep),
 }
 MARKS = {
-    "plain, untuned": ("o", "0.7"),
     "plain": ("o", "0.2"),
     "input noise": ("s", "tab:green"),
     "PGD training": ("D", "tab:purple"),

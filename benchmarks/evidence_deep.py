@@ -3,6 +3,7 @@
 import sys
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -20,7 +21,7 @@ from mtrobust.training.tuning.trials import Fold, released, trial_errors
 sys.path.insert(0, str(Path(__file__).parents[1] / "recipes"))
 
 ALLOWANCE = 0.05
-DECAYS = (0.3, 1.0, 3.0)  # besides the default
+DECAYS, LEAST_GAIN = (0.01, 0.3, 1.0, 3.0), 0.01  # the first is the default, which another must beat by that share
 NOISES = (0.1, 0.2, 0.4)  # of the perturbed values' standard deviation
 COMMON = {"precision": "bf16", "adversary": "shared", "export": "best", "audit_batches": 0, "stress_batches": 0}
 COMMON |= {"wandb": False, "quiet": True, "epochs": None}
@@ -115,50 +116,54 @@ def make_trainer(study, config, noise=0.0):
 
 
 def run_study(study, folder):
-    """Each method has the plain trial and three of its own."""
-    config = replace(study.config, output=folder / "tune")
-    tuning = mtrobust.tune(
-        lambda own: make_trainer(study, own),
-        config,
-        study.train,
-        study.validation,
-        allowance=ALLOWANCE,
-        stress_rows=study.stress_rows,
-    )
-    radii, plain = suggested_radii(tuning.premiums), config.output / "rho-0-fold-0"
+    """The weight decay is tuned first, on plain runs. Each other method starts from that, and has three trials."""
     fold = Fold(study.train, study.validation, study.validation, study.validation)
 
-    def tuned(name, values, settings_for, allowance=ALLOWANCE):
-        """By the rule that `tune` used. With no allowance, by the validation error."""
-        folders, errors = {0.0: plain}, {0.0: tuning.trials[0.0]}
-        for value in values:
-            value = next_radius(errors, allowance, values) if allowance else value
-            settings, folders[value] = settings_for(value), folder / f"{name}-{value:g}"
-            torch.manual_seed(config.seed)
-            with released():
-                own = replace(config, output=folders[value], rho=settings.pop("rho", 0.0))
-                noise = settings.pop("noise", 0.0)
-                trainer = make_trainer(study, replace(own, **settings), noise)
-                trainer.fit(study.train, study.validation)
-                errors[value] = trial_errors(trainer, fold, max(radii) if allowance else 0.0, study.stress_rows)
-            print(folder.name, name, value, errors[value].means(), flush=True)
-        chosen = choose(errors, allowance)
-        return f"{name} {chosen:g}" if chosen else "the plain trial", folders[chosen]
+    def errors_of(config, radius, noise=0.0):
+        torch.manual_seed(config.seed)
+        with released():
+            trainer = make_trainer(study, config, noise)
+            trainer.fit(study.train, study.validation)
+            errors = trial_errors(trainer, fold, radius, study.stress_rows)
+        print(config.output, errors.means(), flush=True)
+        return errors
+
+    plain = replace(study.config, rho=0.0)
+    by_decay = {
+        decay: errors_of(replace(plain, weight_decay=decay, output=folder / f"decay-{decay:g}"), 0.0).means()["clean"]
+        for decay in DECAYS
+    }
+    decay = min(DECAYS, key=lambda decay: by_decay[decay] * (1 if decay == DECAYS[0] else 1 + LEAST_GAIN))
+    config = replace(study.config, weight_decay=decay, output=folder / "tune")
+    search = {"allowance": ALLOWANCE, "stress_rows": study.stress_rows}
+    tuning = mtrobust.tune(partial(make_trainer, study), config, study.train, study.validation, **search)
+    radii, plain_run = suggested_radii(tuning.premiums), config.output / "rho-0-fold-0"
+
+    def tuned(name, suggested):
+        """By the rule that `tune` used."""
+        runs, errors = {0.0: plain_run}, {0.0: tuning.trials[0.0]}
+        for _ in suggested:
+            value = next_radius(errors, ALLOWANCE, suggested)
+            runs[value] = folder / f"{name}-{value:g}"
+            attack = {"rho": value, "cost": "t-NC-2-inf"} if name == "radius" else {"rho": 0.0}
+            own = replace(config, output=runs[value], **attack)
+            errors[value] = errors_of(own, tuning.worst_case_at, noise=value if name == "noise" else 0.0)
+        chosen = choose(errors, ALLOWANCE)
+        return f"{name} {chosen:g}" if chosen else "the plain trial", runs[chosen]
 
     chosen = {
-        "plain, untuned": ("the plain trial", plain),
-        "plain": tuned("decay", DECAYS, lambda decay: {"weight_decay": decay}, allowance=None),
-        "input noise": tuned("noise", NOISES, lambda noise: {"noise": noise}),
-        "PGD training": tuned("radius", radii, lambda rho: {"rho": rho, "cost": "t-NC-2-inf"}),
+        "plain": (f"decay {decay:g}", plain_run),
+        "input noise": tuned("noise", NOISES),
+        "PGD training": tuned("radius", radii),
         "mtrobust": (f"ρ {tuning.rho:g}", tuning.folder),
     }
-    attacked = sorted({tuning.rho or radii[0], max(radii)})
+    attacked = sorted({tuning.rho or radii[0], tuning.worst_case_at})
     methods = {name: {"chosen": label} | tested(study, run, attacked) for name, (label, run) in chosen.items()}
     return {"radii": attacked, "methods": methods}
 
 
 def tested(study, run, radii):
-    """The first and only look at the test data."""
+    """On the test data, which chooses nothing."""
     model = mtrobust.load(run, study.build()[0])
     options = {"batch_size": 64, "stress_rows": 2 * study.stress_rows, "cost": "t-NC-2-2", **study.geometry}
 
