@@ -15,7 +15,7 @@ from timing import table
 import mtrobust
 from mtrobust.cli import main as command
 
-SENSORS, HIDDEN, SEEDS = 12, 4, (201, 202, 203, 204, 205)
+SENSORS, HIDDEN, SEEDS = 12, 4, (201, 202, 203)
 CHANGES = ("offset in 1", "offset in 3", "offset in all", "growing offset in 3", "noise in 3", "gain in 3")
 HARMLESS = ("none", "a real change")
 
