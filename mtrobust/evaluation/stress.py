@@ -39,9 +39,9 @@ class Stress:
     @cached_property
     def balls(self) -> list[Cost]:
         """Tasks that share a cost share its ball, and so one adversary."""
-        made = {id(cost): cost for cost in self.costs}
-        made = {key: cost.as_ball() for key, cost in made.items()}
-        return [made[id(cost)] for cost in self.costs]
+        different = {id(cost): cost for cost in self.costs}
+        balls = {key: cost.as_ball() for key, cost in different.items()}
+        return [balls[id(cost)] for cost in self.costs]
 
     def add(self, tally: Tally, batch: Batch, shift: Shift, radius: float, generator: torch.Generator) -> None:
         """Each task's metrics are taken at the shift that is meant for that task. All ranks must call this."""
@@ -54,13 +54,16 @@ class Stress:
             adversaries = loss.adversaries(self.model, batch)
             if shift == "worst":
                 attacks = loss.estimate(self.model, batch, self.grid, 0, plan).attacks
-                for adversary, (_, points, *_) in zip(adversaries, attacks, strict=True):
+                for adversary, attack in zip(adversaries, attacks, strict=True):
+                    points = attack.points
                     rows = batch[points.row].with_labelled(points.labelled)
                     self._add_moved(tally, rows, adversary, adversary.feature_moves(points.move, rows))
                 return
             for adversary in adversaries:
-                is_own = torch.isin(torch.arange(self.criterion.n_tasks), torch.tensor(adversary.tasks))
-                rows = batch.with_labelled(batch.labelled & is_own.to(batch.labelled.device))
+                is_own = torch.isin(
+                    torch.arange(self.criterion.n_tasks, device=batch.labelled.device), adversary.task_numbers
+                )
+                rows = batch.with_labelled(batch.labelled & is_own)
                 moves = radius * self._random_direction(batch, adversary, generator)
                 # Noise comes in ± pairs, or its first-order luck would swamp the effect of a small radius.
                 for signed in (moves, -moves):

@@ -38,14 +38,15 @@ class Run:
         return [Line(self.index, [row["step"] for row in rows], [row[key] for row in rows], dashed)] if rows else []
 
     def curve(self, shift: str, task: str, metric: str) -> list[Line]:
-        points = [point for point in self.evaluation.get("stress", {}).get(shift, []) if task in point["tasks"]]
-        values = [point["tasks"][task].get(metric) for point in points]
-        return [Line(self.index, [point["radius"] for point in points], values)] if points else []
+        return self._line(self.evaluation.get("stress", {}).get(shift, []), "radius", task, metric)
 
     def along_shift(self, task: str, metric: str) -> list[Line]:
-        points = [point for point in self.evaluation.get("shift", {}).get("curve", []) if task in point["tasks"]]
+        return self._line(self.evaluation.get("shift", {}).get("curve", []), "share", task, metric)
+
+    def _line(self, points: list[dict[str, Any]], axis: str, task: str, metric: str) -> list[Line]:
+        points = [point for point in points if task in point["tasks"]]
         values = [point["tasks"][task].get(metric) for point in points]
-        return [Line(self.index, [point["share"] for point in points], values)] if points else []
+        return [Line(self.index, [point[axis] for point in points], values)] if points else []
 
     @property
     def balls(self) -> list[str]:

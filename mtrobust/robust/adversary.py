@@ -121,7 +121,7 @@ class Adversary:
             assert values is not None
             origin = values.reshape(n_pairs, -1).to(dtype)
         if self.limits is not None and origin is not None:
-            low, high = (self.limits.low - origin).clamp(max=0), (self.limits.high - origin).clamp(min=0)
+            low, high = self.limits.of_moves(origin)
             if n_targets:
                 low, high = F.pad(low, (0, n_targets), value=-math.inf), F.pad(high, (0, n_targets), value=math.inf)
             if self.scale is not None:
@@ -170,8 +170,7 @@ class Adversary:
         if self.limits is None or values is None:
             return moves
         # Along axes the bounds are no box, so the search learns of them from the gradient of this clamp.
-        origin = values.reshape(moves.shape)
-        return moves.clamp((self.limits.low - origin).clamp(max=0), (self.limits.high - origin).clamp(min=0))
+        return moves.clamp(*self.limits.of_moves(values.reshape(moves.shape)))
 
     def losses(self, output: Any, batch: Batch, moves: Tensor, terms: Terms) -> Losses:
         """From the model's `output` for pairs whose coordinates have moved by `moves`."""

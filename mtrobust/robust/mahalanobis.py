@@ -82,7 +82,7 @@ class MahalanobisCost(Cost):
     def as_ball(self) -> Cost:
         if self.is_still:
             return super().as_ball()
-        return MahalanobisCost(factor=self.factor, diagonal=self.diagonal, power=math.inf, seen=self.seen)
+        return MahalanobisCost(factor=self.factor, diagonal=self.diagonal, power=math.inf)
 
     def times(self, vectors: Tensor) -> Tensor:
         """Σv, for each row v of `vectors`."""

@@ -25,6 +25,10 @@ class Limits(NamedTuple):
         """For each row of `values`. A value that is outside may stay where it is."""
         return Limits(torch.minimum(self.low, values), torch.maximum(self.high, values))
 
+    def of_moves(self, values: Tensor) -> "Limits":
+        """The same, as the least and the most that each of `values` can move."""
+        return Limits((self.low - values).clamp(max=0), (self.high - values).clamp(min=0))
+
 
 @dataclass
 class Site:

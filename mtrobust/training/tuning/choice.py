@@ -1,5 +1,6 @@
 """From the trials' errors to ρ."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, geometric_mean
@@ -59,7 +60,7 @@ def choose(trials: Mapping[float, Errors], allowance: float | None, each_of: Seq
 
 def _best(trials: Mapping[float, Errors], allowance: float | None) -> float:
     means = {rho: errors.means() for rho, errors in trials.items()}
-    finite = [rho for rho in means if all(abs(error) < float("inf") for error in means[rho].values())]
+    finite = [rho for rho in means if all(map(math.isfinite, means[rho].values()))]
     if not finite or (allowance is not None and 0 not in finite):
         raise InputError("the trials' errors are not finite, so no rho can be chosen")
     if allowance is None:
