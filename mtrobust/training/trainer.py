@@ -15,36 +15,29 @@ from torch.optim import Optimizer
 from mtrobust.core.batch import map_tensors
 from mtrobust.core.criteria import TaskCriterion
 from mtrobust.core.grid import make_grid
-from mtrobust.core.modes import has_batch_norm, start_training
+from mtrobust.core.modes import start_training
 from mtrobust.core.tasks import Task
-from mtrobust.data.opening import UNNAMED, Collates, Sources, open_sources
+from mtrobust.data.opening import Collates, Sources, open_sources
 from mtrobust.data.reader import Layout
 from mtrobust.data.seeding import keeping_generators
-from mtrobust.data.source import Loading
 from mtrobust.errors import InputError, TrainingError
 from mtrobust.evaluation.metrics import Metrics
-from mtrobust.records import read_description
 from mtrobust.reporting.progress import Progress, print_metrics
 from mtrobust.storage import MODEL_FILE
 from mtrobust.training.balancer import configured_weighting
 from mtrobust.training.callbacks import Callback, Callbacks
-from mtrobust.training.checks import configured_loss, full_precision_dtype, try_out
+from mtrobust.training.checks import configured_loss, full_precision_dtype
 from mtrobust.training.config import TrainConfig
 from mtrobust.training.engines import make_engine
 from mtrobust.training.export import describe_model, save_in_own_format
-from mtrobust.training.identity import agreed_identity, dropout_in_calls
 from mtrobust.training.initial import InitialWeights, WeightFiles
 from mtrobust.training.journal import Journal
 from mtrobust.training.launch import join_launch, pick_sample_parallel
 from mtrobust.training.optimizers import OptimizerFactory
-from mtrobust.training.parts import Parts
+from mtrobust.training.preparation import Preparation
 from mtrobust.training.run import Run
-from mtrobust.training.run_data import RunData
 from mtrobust.training.schedule import SchedulerFactory
-from mtrobust.training.selection import is_maximised
 from mtrobust.training.stopping import BY_FILE, StopRequests
-from mtrobust.training.validation import Validator
-from mtrobust.training.warm_start import start_from
 
 __all__ = ["Result", "Trainer"]
 
@@ -90,8 +83,7 @@ class Trainer:
         weighting: nn.Module | None = None,
         **geometry: Any,
     ) -> None:
-        self.config, self.description, self.criterion = config, description or {}, TaskCriterion(tasks)
-        self.collate, self._make_optimizer, self._make_scheduler = collate, optimizer, scheduler
+        self.config, self.criterion, self.collate = config, TaskCriterion(tasks), collate
         self.callbacks, self._geometry = list(callbacks), geometry
         self.left_out: Collection[str] = ()  # data sets that `collate` may name, although `fit` is not given them
         dtype = full_precision_dtype(model)
@@ -104,9 +96,21 @@ class Trainer:
         self.grid = make_grid(self.launch, sample)
         self.engine = make_engine(model, self.launch, config)
         self.model = self.engine.model
-        self._initial = InitialWeights(self.model, weights)
         self._layout = Layout(self.model.forward, self.criterion, dtype, inputs, self.robust.site.name)
         self._journal, self._run = Journal(config, self.launch), Run(config, self.launch)
+        self._preparation = Preparation(
+            engine=self.engine,
+            robust=self.robust,
+            weighting=self.weighting,
+            grid=self.grid,
+            layout=self._layout,
+            initial=InitialWeights(self.model, weights),
+            make_optimizer=optimizer,
+            make_scheduler=scheduler,
+            description=description or {},
+            run=self._run,
+            journal=self._journal,
+        )
         self._started = False
         if backbones := start_training(self.model):
             self._journal.say(f"switched {', '.join(backbones)} from eval to training mode, as it is being fine-tuned")
@@ -126,8 +130,9 @@ class Trainer:
 
         Each of `train` and `validation` is a data set, or a dict of them by name.
         """
-        stop, identity = StopRequests(watches_file=self.launch.is_main), self._prepare(train, validation)
-        with self._run.claimed(identity, self._data.by_role), stop.listening():
+        stop = StopRequests(watches_file=self.launch.is_main)
+        self._prepare(train, validation)
+        with self._run.claimed(self._prepared.identity, self._data.by_role), stop.listening():
             self._started = True
             has_resumed = self._run.restore(self.parts)
             if self._run.has_finished:
@@ -217,7 +222,7 @@ class Trainer:
                 request, overdue, has_failed = self.launch.highest([stop.pending(), is_late, writer.has_failed])
                 is_last = bool(request or has_failed) or self._is_over()
                 if is_last or overdue or self._is_due(config.checkpoint_every):
-                    self._save(waits=is_last or self._callbacks.watch_checkpoints)
+                    self._save(waits=is_last or self.parts.callbacks.watch_checkpoints)
                     saved_at = time.monotonic()
         if parts.position.is_stopped and self.step:
             self._report_a_late_stop(progress)
@@ -264,8 +269,8 @@ class Trainer:
             self._journal.warn(f"{name} is {row[name]} at step {self.step}, so this validation does not count")
             return
         self.parts.schedule.after_validation(row[name])
-        if self.parts.position.best.consider(row[name], self._is_maximised, self.step):
-            self._export("best", self.step, waits=self._callbacks.exist)  # one may read it
+        if self.parts.position.best.consider(row[name], self._prepared.is_maximised, self.step):
+            self._export("best", self.step, waits=self.parts.callbacks.exist)  # one may read it
 
     def _save(self, waits: bool = True) -> None:
         self._journal.flush()
@@ -277,7 +282,7 @@ class Trainer:
         position, name = self.parts.position, self.config.best_metric
         if is_done := self._is_done():
             self.parts.average.adopt()
-            step = self._run.adopt_best(self.parts) if self._ends_with_best else self.step
+            step = self._run.adopt_best(self.parts) if self._prepared.ends_with_best else self.step
             self._export(".", step, waits=True)
             self._last_probe = self.parts.probe.take()  # before a callback can load other weights
             if name in position.row and self._data.validation and position.best.value is None:
@@ -287,59 +292,19 @@ class Trainer:
         if logged := self._take_logged():
             position.row |= logged
             self._journal.amend(position.row)
-        if is_done and self._data.validation and self.config.stress_batches and self._can_be_shifted:
+        if is_done and self._data.validation and self.config.stress_batches and self._prepared.can_be_shifted:
             radii, n_batches = [*self.config.stress_radii, *self.config.radii], self.config.stress_batches
             self._journal.log_assessment(self._validator.stress_test(self._data.validation, radii, n_batches))
 
-    def _prepare(self, train: Any, validation: Any) -> dict[str, Any]:
-        """Make and try the parts, writing nothing. Returns the run's identity."""
-        config, launch, robust, collate = self.config, self.launch, self.robust, self.collate
+    def _prepare(self, train: Any, validation: Any) -> None:
         if self._started:
             raise InputError("this Trainer has already run; make a new model and Trainer to run or resume again")
+        collate = self.collate
         if isinstance(collate, Mapping):
             collate = {name: function for name, function in collate.items() if name not in self.left_out}
-        if (config.patience or config.export == "best") and validation is None:
-            raise InputError(f"{'patience' if config.patience else 'exporting the best model'} needs validation data")
-        self._callbacks = Callbacks(self.callbacks, launch)
-        has_progress = self._run.has_progress()
-        loading = Loading(config.batch_size, self.grid, launch.device, config.workers, 1 + has_batch_norm(self.model))
-        self._validator = Validator(self.engine, robust, self.criterion, loading, config, self._journal)
-        with launch.together():
-            may_reread = self._run.folder.has_record() or not launch.is_main
-            stored = read_description(config.output) if self._run.folder.has_record() else {}
-            data = self._data = RunData(train, validation, self._layout, collate, config.seed, may_reread, stored)
-            self._ends_with_best = config.export == "best" or (config.export is None and bool(data.description))
-            self.description = {**self.description, **data.description}
-            if robust.site.fixed is None:
-                robust.site.fixed = data.fixed
-            sets = [name for name in data.validation if name != UNNAMED]
-            self._is_maximised = is_maximised(
-                config, self.criterion.tasks, sets, self._validator.audits, self._callbacks.exist
-            )
-            self.parts = Parts(
-                self.engine,
-                robust,
-                self.criterion,
-                self.weighting,
-                self._callbacks,
-                data,
-                loading,
-                self._make_optimizer,
-                config,
-            )
-            self.config = self.parts.config
-            self._validator = replace(self._validator, config=self.config)
-        identity = agreed_identity(self.parts, data, self._make_scheduler, self.description)
-        drawn = self.parts.start_engine(self._initial, self._make_scheduler)
-        with launch.together():
-            self._can_be_shifted = try_out(self.engine, robust, self.criterion, data)
-        identity["dropout"] |= dropout_in_calls(self.engine, next(iter(data.samples.values())))
-        if config.init_from is not None and not has_progress:
-            for note in start_from(config.init_from, self.parts, identity):
-                self._journal.warn(note)
-        elif drawn and not has_progress:
-            self._journal.say(f"{len(drawn):,} tensors of the meta device, such as {drawn[0]}, start at random")
-        return identity
+        self._prepared = self._preparation.with_data(train, validation, collate, Callbacks(self.callbacks, self.launch))
+        self.parts, self.config = self._prepared.parts, self._prepared.parts.config
+        self._data, self._validator = self._prepared.data, self._prepared.validator
 
     @contextmanager
     def _measuring(self, dataset: Any, method: str) -> Iterator[Sources]:
@@ -351,18 +316,18 @@ class Trainer:
             yield sources
 
     def _export(self, subfolder: str, step: int, waits: bool) -> None:
-        record = describe_model(self.model, self.criterion.tasks, self.description)
+        record = describe_model(self.model, self.criterion.tasks, self._prepared.description)
         self._run.export(subfolder, self.parts, record | {"step": step}, waits)
 
     def _call(self, hook: str, *arguments: Any) -> None:
-        if self._callbacks.exist:
+        if self.parts.callbacks.exist:
             with self.launch.together():
-                self._callbacks.call(hook, self, *arguments)
+                self.parts.callbacks.call(hook, self, *arguments)
             self.parts.position.is_stopped = bool(self.launch.highest([self.parts.position.is_stopped])[0])
 
     def _take_logged(self) -> dict[str, float]:
         logged, self.parts.position.logged = self.parts.position.logged, {}
-        return self.launch.exchange(logged)[0] if self._callbacks.exist else logged
+        return self.launch.exchange(logged)[0] if self.parts.callbacks.exist else logged
 
     def _is_due(self, interval: int | None) -> bool:
         return interval is not None and self.step % interval == 0
@@ -380,6 +345,6 @@ class Trainer:
         return Result(self.step, self._is_done() or self._run.has_finished, self.parts.position.row)
 
     def _show(self, message: str) -> Result:
-        self._journal.show_result(self.parts, self._ends_with_best)
+        self._journal.show_result(self.parts, self._prepared.ends_with_best)
         self._journal.say(message)
         return self._result()
