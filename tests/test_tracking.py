@@ -1,11 +1,12 @@
 """The real W&B client, offline or against loopback."""
 
 import json
+import os
 import sys
 
 import pytest
-from launching import free_port, launcher, run
-from records import PLANT_TASKS, cli, metric_rows, plant_rows, wandb_run, write_csv
+from launching import BIN, free_port, launcher, run
+from records import PLANT_TASKS, cli, metric_rows, plant_rows, snapshot, wandb_run, write_csv
 from wandb_server import serving
 
 
@@ -67,6 +68,24 @@ def test_an_online_resume_continues_the_run_and_sends_each_step_once(command, on
     assert f"/runs/{run_id}" in result.stderr
     assert server.run_ids - {None} == {run_id}
     assert [row["step"] for row in server.history] == list(range(1, 26))
+
+
+def test_wandbs_own_agent_runs_the_trials_of_a_sweep_which_tune_then_reuses(command, online, tmp_path):
+    tune = ["tune", *command[3:], "--eval-data", command[4], "--radii", 0, 0.1]
+    (tmp_path / "sweep.yaml").write_text(run([sys.executable, "-m", "mtrobust", *tune, "--sweep"]).stdout)
+    with serving() as server:
+        account = {"WANDB_BASE_URL": f"http://127.0.0.1:{server.server_port}", "WANDB_API_KEY": "0" * 40}
+        options = {"env": online | account | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}, "cwd": tmp_path}
+        assert "wandb agent team/mtrobust/grid" in run([BIN / "wandb", "sweep", "sweep.yaml"], **options).stderr
+        run([BIN / "wandb", "agent", "team/mtrobust/grid"], **options)
+    assert server.run_ids - {None} == {"trial0", "trial1"}
+    shown = [row["left_out_error"] for row in server.history if "left_out_error" in row]
+
+    trials = snapshot(tmp_path / "run")
+    cli(*tune, "--no-wandb")
+    assert trials.items() <= snapshot(tmp_path / "run").items()
+    judged = json.loads((tmp_path / "run" / "tuning.json").read_text())["trials"]
+    assert shown == pytest.approx([trial["shifted"] for trial in judged])
 
 
 def test_an_upload_that_times_out_is_not_reported_as_done(command, online):

@@ -1,10 +1,12 @@
-"""Just enough of W&B's server, on loopback, for the real client to log one run and resume it."""
+"""Just enough of W&B's server, on loopback, for the real client to log one run and resume it, or to run a sweep."""
 
 import gzip
 import json
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import yaml
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -26,6 +28,17 @@ class Handler(BaseHTTPRequestHandler):
     def answer(self, body):
         query, variables, history = body["query"], body.get("variables") or {}, self.server.history
         project = {"id": "1", "name": "mtrobust", "entity": {"id": "1", "name": "team"}}
+        if "upsertSweep" in query:
+            self.server.sweep = variables["config"]
+            self.server.trials = yaml.safe_load(self.server.sweep)["parameters"]["trial"]["values"]
+            return {"upsertSweep": {"sweep": {"name": "grid", "project": project}, "configValidationWarnings": []}}
+        if "SweepWithRuns" in query:
+            return {"project": {"sweep": {"name": "grid", "config": self.server.sweep, "runs": {"edges": []}}}}
+        if "createAgent" in query:
+            return {"createAgent": {"agent": {"id": "1"}}}
+        if "agentHeartbeat" in query:
+            is_busy = bool(json.loads(variables["runState"]))
+            return {"agentHeartbeat": {"commands": json.dumps([] if is_busy else [self.next_command()])}}
         if "upsertBucket" in query:
             self.server.run_ids.add(variables.get("name"))
             bucket = {"id": "1", "name": variables.get("name"), "displayName": "run", "project": project}
@@ -45,6 +58,12 @@ class Handler(BaseHTTPRequestHandler):
             bucket = {"id": "1", "name": variables["name"], **counts, **state}
             return {"model": project | {"bucket": bucket if variables["name"] in self.server.run_ids else None}}
         return {"viewer": {"id": "1", "entity": "team", "username": "user"}}
+
+    def next_command(self):
+        if not self.server.trials:
+            return {"type": "exit"}
+        trial, program = self.server.trials.pop(0), yaml.safe_load(self.server.sweep)["program"]
+        return {"type": "run", "run_id": f"trial{trial}", "program": program, "args": {"trial": {"value": trial}}}
 
     def log_message(self, *_):
         pass

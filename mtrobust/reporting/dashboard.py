@@ -12,6 +12,7 @@ import wandb_workspaces.workspaces as workspaces
 
 from mtrobust.errors import InputError
 from mtrobust.records import read_run
+from mtrobust.reporting.tracking import project_named
 
 __all__ = ["make_dashboard"]
 
@@ -37,7 +38,7 @@ def make_dashboard(
     speed = [_panel(key, [f"speed/{key}"], False) for key in ("rows_per_second", "memory_gb")]
     workspace = workspaces.Workspace(
         entity=entity or os.environ.get("WANDB_ENTITY", ""),
-        project=project or os.environ.get("WANDB_PROJECT", "mtrobust"),
+        project=project_named(project),
         name="mtrobust",
         sections=[*sections, workspaces.Section(name="speed", panels=speed)],
     )

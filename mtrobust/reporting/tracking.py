@@ -14,7 +14,7 @@ from mtrobust.console import say
 from mtrobust.records import read_rows
 from mtrobust.storage import FORMAT_VERSION, replacing
 
-__all__ = ["Tracker", "WandbRun"]
+__all__ = ["Tracker", "WandbRun", "project_named"]
 
 Row = dict[str, Any]
 _NETWORK_SECONDS = 30
@@ -175,7 +175,7 @@ def _open_run(folder: Path, run: WandbRun, config: Mapping[str, Any]) -> Any:
             disable_git=True,
         )
         return wandb.init(
-            project=run.project or os.environ.get("WANDB_PROJECT", "mtrobust"),
+            project=project_named(run.project),
             name=run.name or os.environ.get("WANDB_NAME", folder.resolve().name),
             group=run.group,
             tags=run.tags or None,
@@ -199,3 +199,7 @@ def _open_run(folder: Path, run: WandbRun, config: Mapping[str, Any]) -> Any:
         except wandb.Error as error:
             say(f"W&B is out of reach, so it logs offline: {error}")
     return start("offline")
+
+
+def project_named(given: str | None) -> str:
+    return given or os.environ.get("WANDB_PROJECT", "mtrobust")

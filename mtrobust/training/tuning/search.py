@@ -12,6 +12,7 @@ from typing import Any
 from mtrobust.console import say
 from mtrobust.errors import InputError
 from mtrobust.records import read_run
+from mtrobust.reporting.tracking import project_named
 from mtrobust.settings import save_settings
 from mtrobust.storage import FORMAT_VERSION, replacing
 from mtrobust.training.config import TrainConfig
@@ -63,7 +64,7 @@ class Search:
         radii = tuple(dict.fromkeys(settings.radii if settings.allowance is None else (0.0, *settings.radii)))
         numbered = [(rho, fold) for rho in radii for fold in range(len(self.folds))]
         if settings.sweep:
-            launch.on_main(lambda: print(json.dumps(_sweep(len(numbered)), indent=1)))
+            launch.on_main(lambda: print(json.dumps(_sweep(config, len(numbered)), indent=1)))
             return Tuning(radii)
         if settings.trial is not None:
             if settings.trial >= len(numbered):
@@ -186,13 +187,16 @@ def _link(final: Path, trial: Path) -> None:
     say(f"the model is in {final}, which links to its trial")
 
 
-def _sweep(n_trials: int) -> dict[str, Any]:
+def _sweep(config: TrainConfig, n_trials: int) -> dict[str, Any]:
     """JSON is YAML, which `wandb sweep` reads. The agent passes the list to the program with no shell."""
     spec = getattr(sys.modules["__main__"], "__spec__", None)
     is_module = spec is not None or Path(sys.argv[0]).name == "mtrobust"
     module = spec.name.removesuffix(".__main__") if spec is not None else "mtrobust"
     arguments = [argument for argument in sys.argv[1:] if argument != "--sweep"]
     return {
+        # An agent's runs go to the sweep's project, whatever their own settings say.
+        "project": project_named(config.wandb_project),
+        **({"entity": config.wandb_entity} if config.wandb_entity else {}),
         "method": "grid",
         "metric": {"name": SWEEP_METRIC, "goal": "minimize"},
         "parameters": {"trial": {"values": list(range(n_trials))}},
