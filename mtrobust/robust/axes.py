@@ -21,6 +21,7 @@ class Axes:
     outward: Tensor  # [rank, values]
     inward: Tensor | None = None  # [values, rank]
     scale: Tensor | None = None  # [values]
+    in_bf16: "Axes | None" = None  # autocast would cast the matrices in every pass, which takes longer than the product
 
     @property
     def n_values(self) -> int:
@@ -32,7 +33,8 @@ class Axes:
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Axes":
         inward, scale = (None if part is None else part.to(device, dtype) for part in (self.inward, self.scale))
-        return Axes(self.outward.to(device, dtype), inward, scale)
+        in_bf16 = self.to(device, torch.bfloat16) if dtype == torch.float32 else None
+        return Axes(self.outward.to(device, dtype), inward, scale, in_bf16)
 
     def n_blocks(self, row_shape: torch.Size) -> int:
         if not any(row_shape[start:].numel() == self.n_values for start in range(len(row_shape) + 1)):
@@ -46,10 +48,12 @@ class Axes:
         """[rows, blocks × values] from [rows, blocks × coordinates]. It follows the model's bf16 autocast."""
         blocks, device_type = coordinates.reshape(-1, self.n_coordinates), coordinates.device.type
         is_cast = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
-        may_underflow = is_cast and torch.get_autocast_dtype(device_type) == torch.float16
+        cast_to = torch.get_autocast_dtype(device_type) if is_cast else None
+        matrices = self.in_bf16 if self.in_bf16 is not None and cast_to == torch.bfloat16 else self
+        may_underflow = cast_to == torch.float16
         with torch.autocast(device_type, enabled=False) if may_underflow else nullcontext():
-            along = blocks if self.inward is None else blocks @ self.inward
-            moves = (along @ self.outward).to(blocks.dtype)
+            along = blocks if matrices.inward is None else blocks @ matrices.inward
+            moves = (along @ matrices.outward).to(blocks.dtype)
         if self.scale is not None:
             moves = moves.addcmul(blocks, self.scale)
         return moves.view(len(coordinates), -1)
