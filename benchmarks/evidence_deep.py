@@ -88,13 +88,14 @@ def text(data):
 
 
 class Stopwatch(Callback):
-    """Processor time, which other jobs on the machine hardly change."""
+    """On a CPU it counts processor time, which other jobs on the machine hardly change."""
 
     def on_start(self, trainer):
-        self.start = time.process_time()
+        self.clock = time.process_time if trainer.launch.device.type == "cpu" else time.perf_counter
+        self.start = self.clock()
 
     def on_end(self, trainer, result):
-        trainer.log({"seconds": time.process_time() - self.start})
+        trainer.log({"seconds": self.clock() - self.start})
 
 
 def make_trainer(study, config, noise=0.0):
@@ -104,7 +105,8 @@ def make_trainer(study, config, noise=0.0):
         """Each row gets its own strength, from 0 up, so that BatchNorm also knows clean rows."""
         if not model.training:
             return values
-        strengths = noise * values.detach().std() * torch.rand(len(values), *[1] * (values.dim() - 1))
+        shares = torch.rand(len(values), *[1] * (values.dim() - 1), device=values.device)
+        strengths = noise * values.detach().std() * shares
         values = values + strengths * torch.randn_like(values)
         return values.clamp(*study.geometry["bounds"]) if "bounds" in study.geometry else values
 
@@ -164,13 +166,14 @@ def run_study(study, folder):
 
 def tested(study, run, radii):
     """On the test data, which chooses nothing."""
-    model = mtrobust.load(run, study.build()[0])
+    device = mtrobust.join_launch().device
+    model = mtrobust.load(run, study.build()[0]).to(device)
     options = {"batch_size": 64, "stress_rows": 2 * study.stress_rows, "cost": "t-NC-2-2", **study.geometry}
 
     def error(result):
         return fmean(errors_in(result["tasks"]).values())
 
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(device.type, torch.bfloat16):
         clean = mtrobust.assess(model, study.tasks, study.clean, radii=radii, **options)
         shifted = {
             name: error(mtrobust.assess(model, study.tasks, rows, **options)) for name, rows in study.shifted.items()

@@ -82,12 +82,13 @@ class Workload:
 
     def build(self, rows=None):
         torch.manual_seed(0)
-        model = MODELS[self.model][1](self.tasks)
-        x, y = torch.randn(rows or self.rows, self.features), torch.randn(rows or self.rows, self.tasks)
+        with torch.device(self.device):
+            model = MODELS[self.model][1](self.tasks)
+            x, y = torch.randn(rows or self.rows, self.features), torch.randn(rows or self.rows, self.tasks)
         with torch.no_grad():
             for _ in range(20 * any(isinstance(module, nn.BatchNorm2d) for module in model.modules())):
                 model(x[:16])  # so that eval mode has running statistics, as it has after the first steps
-        return model.to(self.device), x.to(self.device), y.to(self.device)
+        return model, x, y
 
     def task_list(self, loss="squared"):
         return [Task.regression(f"y{index}", loss=loss) for index in range(self.tasks)]
