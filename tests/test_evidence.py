@@ -10,10 +10,11 @@ import torch
 from launching import run
 from oracles import linear_problem
 from records import PLANT_TASKS, cli, plant_rows, snapshot, wandb_run, write_csv
+from scenarios import quiet_config
 from torch.utils.data import TensorDataset
 
 import mtrobust
-from mtrobust import Task, assess
+from mtrobust import Task, Trainer, assess
 from mtrobust.robust.stored_costs import costs_of_export
 
 QUICK = ["--steps", 40, "--width", 8, "--learning-rate", 0.03, "--batch-size", 64]
@@ -25,6 +26,19 @@ def test_stress_curves_of_a_linear_model_match_the_closed_form():
     random, worst = ([point["tasks"]["y"]["rmse"] for point in curves[shift]] for shift in ("random", "worst"))
     assert worst == pytest.approx([3 * np.sqrt(np.mean((np.abs(residuals) + r) ** 2)) for r in (0, 2)], rel=2e-3)
     assert random[1] == pytest.approx(3 * np.sqrt(np.mean(residuals**2) + 2**2 / 10), rel=0.03)
+
+
+@pytest.mark.parametrize(("radius", "is_searched_in_bf16"), [(2, True), (0.002, False)])
+def test_a_bf16_trainer_searches_in_bf16_where_that_finds_the_worst_case(tmp_path, radius, is_searched_in_bf16):
+    model, x, y, residuals = linear_problem(10, rows=256)
+    data, config = TensorDataset(x, y), quiet_config(tmp_path, precision="bf16", batch_size=64)
+    trainer, dtypes = Trainer(model, [Task.regression("y")], config), []
+    trainer.prepare(data)
+    model.register_forward_hook(lambda _, __, output: dtypes.append(output.dtype) if output.requires_grad else None)
+    clean, worst = (point["tasks"]["y"]["mae"] for point in trainer.stress_test(data, [radius])["stress"]["worst"])
+    assert clean == pytest.approx(np.abs(residuals).mean(), rel=1e-5)
+    assert worst - clean == pytest.approx(radius, rel=0.01)
+    assert (dtypes[-1] == torch.bfloat16) == is_searched_in_bf16
 
 
 def test_the_worst_case_respects_fixed_features_and_bounds():

@@ -1,6 +1,7 @@
 """A model's metrics on a data set: overall, by group, and under shifts of growing size."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -23,7 +24,7 @@ from mtrobust.data.source import Loaded, Loading
 from mtrobust.errors import InputError, require_count, require_number
 from mtrobust.evaluation.metrics import Measured, Metrics, Tally
 from mtrobust.evaluation.seen_shift import describe_shift
-from mtrobust.evaluation.stress import Shift, Stress
+from mtrobust.evaluation.stress import Autocast, Shift, Stress
 from mtrobust.robust.costs import Cost, NormCost
 from mtrobust.robust.mahalanobis import MahalanobisCost
 from mtrobust.robust.site import Site
@@ -102,6 +103,7 @@ class Assessor:
     loading: Loading
     parts: int = 1  # that each batch is taken in
     most_batches: int | None = None  # of each set
+    autocast: Autocast = nullcontext  # for the stress test's search
 
     def measure(self) -> Measured:
         """Also by set, where the sets have names."""
@@ -126,7 +128,8 @@ class Assessor:
             result["groups"] = dict(zip(self._group_names(groups), measured.by_group, strict=True))
             result["worst_group"] = {task: _worst(result["groups"], task) for task in result["tasks"]}
         if radii:
-            stress = Stress(self.model, self.criterion, site, costs, make_grid(self.loading.grid.ranks, sample=1))
+            grid = make_grid(self.loading.grid.ranks, sample=1)
+            stress = Stress(self.model, self.criterion, site, costs, grid, self.autocast)
             result |= self._stressed(stress, sorted({0.0, *radii}), stress_batches)
         return result
 

@@ -1,9 +1,10 @@
 """Metrics under shifts of a given size: random, worst-case, and along one that was seen."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -19,9 +20,10 @@ from mtrobust.robust.costs import Cost
 from mtrobust.robust.loss import RobustLoss
 from mtrobust.robust.site import Site
 
-__all__ = ["Shift", "Stress"]
+__all__ = ["Autocast", "Shift", "Stress"]
 
 Shift = Literal["random", "worst"]
+Autocast = Callable[[], AbstractContextManager[Any]]
 _SEARCH_STEPS = 12
 
 
@@ -34,6 +36,7 @@ class Stress:
     site: Site
     costs: Sequence[Cost]  # one for each task
     grid: Grid  # with no sample axis
+    autocast: Autocast = nullcontext  # for the search alone
     _losses: dict[float, RobustLoss] = field(default_factory=dict)
 
     @cached_property
@@ -50,11 +53,14 @@ class Stress:
                 tally.add(call_model(self.model, batch.x), batch)
                 return
             loss = self._loss(radius)
-            plan = loss.plan(self.model, batch, self.grid, batch.labelled)
+            with self.autocast():
+                plan = loss.plan(self.model, batch, self.grid, batch.labelled)
             adversaries = loss.adversaries(self.model, batch)
             if shift == "worst":
-                attacks = loss.estimate(self.model, batch, self.grid, 0, plan).attacks
-                for adversary, attack in zip(adversaries, attacks, strict=True):
+                with self.autocast():
+                    estimate = loss.estimate(self.model, batch, self.grid, 0, plan)
+                loss.advance(estimate)  # so that rounding is not looked at again in each batch
+                for adversary, attack in zip(adversaries, estimate.attacks, strict=True):
                     points = attack.points
                     rows = batch[points.row].with_labelled(points.labelled)
                     self._add_moved(tally, rows, adversary, adversary.feature_moves(points.move, rows))

@@ -102,5 +102,8 @@ class Validator:
 
     @contextmanager
     def _assessor(self, sources: Sources, most_batches: int | None) -> Iterator[Assessor]:
-        with self.engine.scorer() as scorer:
-            yield Assessor(scorer, self.criterion, sources, self.loading, self.engine.accumulation, most_batches)
+        engine = self.engine
+        with engine.scorer() as scorer:
+            yield Assessor(
+                scorer, self.criterion, sources, self.loading, engine.accumulation, most_batches, engine.autocast
+            )
