@@ -38,6 +38,7 @@ class Study:
     clean: object
     shifted: dict
     stress_rows: int
+    radii: tuple  # of the attacks on the test rows
 
 
 def images(_):
@@ -59,7 +60,8 @@ def images(_):
     }
     shifted = {name: TensorDataset(changed, *labels) for name, changed in shifts.items()}
     config = replace(recipe.TRAINING, rho=TrainConfig.rho, steps=400, eval_every=100, **COMMON)
-    return Study(build, recipe.TASKS, config, {"bounds": recipe.PIXELS}, train, validation, test, shifted, 192)
+    geometry = {"bounds": recipe.PIXELS}
+    return Study(build, recipe.TASKS, config, geometry, train, validation, test, shifted, 192, radii=(0.2, 0.4))
 
 
 def text(data):
@@ -83,8 +85,8 @@ def text(data):
     seen = [row for row in rows if row["category"] != "SemEval"]
     splits = (encoded([row for row in seen if row["split"] == split]) for split in ("train", "dev", "test"))
     shifted = {"headlines": encoded([row for row in rows if row["category"] == "SemEval"])}
-    config = replace(recipe.TRAINING, steps=220, eval_every=55, **COMMON)
-    return Study(build, tasks, config, {"perturb": "word_embeddings"}, *splits, shifted, 96)
+    config = replace(recipe.TRAINING, steps=660, eval_every=110, **COMMON)
+    return Study(build, tasks, config, {"perturb": "word_embeddings"}, *splits, shifted, 96, radii=(0.1, 0.2))
 
 
 class Stopwatch(Callback):
@@ -159,12 +161,11 @@ def run_study(study, folder):
         "PGD training": tuned("radius", radii),
         "mtrobust": (f"ρ {tuning.rho:g}", tuning.folder),
     }
-    attacked = sorted({tuning.rho or radii[0], tuning.worst_case_at})
-    methods = {name: {"chosen": label} | tested(study, run, attacked) for name, (label, run) in chosen.items()}
-    return {"radii": attacked, "methods": methods}
+    methods = {name: {"chosen": label} | tested(study, run) for name, (label, run) in chosen.items()}
+    return {"radii": study.radii, "methods": methods}
 
 
-def tested(study, run, radii):
+def tested(study, run):
     """On the test data, which chooses nothing."""
     device = mtrobust.join_launch().device
     model = mtrobust.load(run, study.build()[0]).to(device)
@@ -174,7 +175,7 @@ def tested(study, run, radii):
         return fmean(errors_in(result["tasks"]).values())
 
     with torch.autocast(device.type, torch.bfloat16):
-        clean = mtrobust.assess(model, study.tasks, study.clean, radii=radii, **options)
+        clean = mtrobust.assess(model, study.tasks, study.clean, radii=study.radii, **options)
         shifted = {
             name: error(mtrobust.assess(model, study.tasks, rows, **options)) for name, rows in study.shifted.items()
         }
