@@ -30,6 +30,7 @@ def prefetched(load: Callable[[int], Any], steps: Iterable[int], loading: Loadin
         batch_size=None,
         sampler=steps,
         num_workers=loading.workers,
+        multiprocessing_context="fork",  # other ways pickle the data set and `collate`, and run the script again
         pin_memory=loading.device.type == "cuda",
         worker_init_fn=_outlast_stop_signals,
     )
