@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+lazy from mtrobust.console import printable
+
 __all__ = ["InputError", "TrainingError", "exiting_on_error", "require_choice", "require_count", "require_number"]
 
 
@@ -21,8 +23,6 @@ def exiting_on_error() -> Iterator[None]:
     try:
         yield
     except (InputError, TrainingError) as error:
-        from mtrobust.console import printable
-
         raise SystemExit(f"mtrobust: error: {printable(str(error))}") from None
 
 

@@ -12,9 +12,6 @@ import torch
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
-APART = Path(sys.prefix, "images")  # where `./run test` puts timm
-_TIMM_PATH = [str(ROOT), str(ROOT / "tests" / "cpu_torchvision"), str(APART)]
-WITH_TIMM = {"PYTHONPATH": os.pathsep.join(_TIMM_PATH)} if APART.is_dir() else {}
 
 
 def free_port():

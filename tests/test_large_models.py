@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 import transformers
 from architectures import MODELS, gpt2, lora, rows_for, run_architecture
-from launching import WITH_TIMM, run_scenarios
+from launching import run_scenarios
 from scenarios import assert_same
 
 import mtrobust
@@ -59,7 +59,7 @@ def problems(base):
 @pytest.fixture(scope="module")
 def one_process(tmp_path_factory, base):
     folder = tmp_path_factory.mktemp("one")
-    outcomes = run_scenarios(folder, problems(base), ranks=1, script="architectures.py", env=WITH_TIMM)
+    outcomes = run_scenarios(folder, problems(base), ranks=1, script="architectures.py")
     return {name: outcome for name, (outcome,) in outcomes.items()}
 
 
@@ -87,7 +87,7 @@ def launched(request, tmp_path_factory, base):
         scenarios = {"zero.Init": scenarios.pop("zero.Init")} | scenarios
         torch.manual_seed(0)
         safetensors.torch.save_model(MODELS["gpt2"](), folder / "start.safetensors")
-    outcomes = run_scenarios(folder, scenarios, engine, script="architectures.py", env=WITH_TIMM)
+    outcomes = run_scenarios(folder, scenarios, engine, script="architectures.py")
     for name, ranks in outcomes.items():
         assert "error" not in ranks[0], (name, ranks[0])
         assert ranks[0]["engine"] == {"fsdp2": "FSDPNetwork", "zero3": "DeepSpeedEngine"}[engine]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from launching import ROOT, WITH_TIMM, launcher, run
+from launching import ROOT, launcher, run
 from recipe_runs import run_quick, write_stand_ins
 from records import metric_rows, without_speed
 from safetensors.torch import load_file
@@ -59,22 +59,22 @@ def test_beijing(real_data, tmp_path):
 @pytest.mark.usefixtures("fashion")
 @pytest.mark.parametrize(("engine", "frozen"), [("ddp", True), ("zero3", False)])
 def test_images(tmp_path, engine, frozen):
-    if not WITH_TIMM and not importlib.util.find_spec("timm"):
+    if not importlib.util.find_spec("timm"):
         pytest.skip("needs the extra mtrobust[images]")
-    *_, state = run_recipe("images", engine, tmp_path, "--frozen" if frozen else "--no-frozen", **WITH_TIMM)
+    *_, state = run_recipe("images", engine, tmp_path, "--frozen" if frozen else "--no-frozen")
     assert state["backbone.bn1.num_batches_tracked"] == (0 if frozen else 3)
 
 
 @pytest.mark.usefixtures("fashion")
 def test_the_tuning_recipes_sweep_runs_one_trial_of_the_script(tmp_path):
-    if not WITH_TIMM and not importlib.util.find_spec("timm"):
+    if not importlib.util.find_spec("timm"):
         pytest.skip("needs the extra mtrobust[images]")
     tiny = ["--backbone", "test_resnet", "--no-pretrained", "--scenes", 120, "--steps", 2, "--batch-size", 4]
     command = [ROOT / "recipes" / "tune_images.py", *tiny, "--radii", 0.2, "--no-wandb", "--output", tmp_path]
-    sweep = json.loads(run([sys.executable, *command, "--sweep"], env=WITH_TIMM).stdout)
+    sweep = json.loads(run([sys.executable, *command, "--sweep"]).stdout)
     assert sweep["parameters"]["trial"]["values"] == [0, 1], "the allowance needs a plain trial"
     macros = {"${interpreter}": sys.executable, "${program}": sweep["program"], "${args}": "--trial=1"}
-    run([macros.get(part, part) for part in sweep["command"]], env=WITH_TIMM)
+    run([macros.get(part, part) for part in sweep["command"]])
     assert sweep["metric"]["name"] in metric_rows(tmp_path / "rho-0.2-fold-0")[-1]
 
 

@@ -12,6 +12,7 @@ import tyro
 from mtrobust.cli import commands
 from mtrobust.cli.config_file import with_config_file
 from mtrobust.errors import exiting_on_error
+lazy from mtrobust.settings import recording
 
 __all__ = ["main", "run_recipe"]
 
@@ -55,8 +56,6 @@ def _recorded(command: Callable[..., object]) -> Callable[..., object]:
 
     @functools.wraps(command)
     def call(*positional: object, **named: object) -> object:
-        from mtrobust.settings import recording
-
         with recording(**inspect.signature(command).bind(*positional, **named).arguments):
             return command(*positional, **named)
 

@@ -7,6 +7,15 @@ from pathlib import Path
 from mtrobust.errors import InputError, require_number
 from mtrobust.tables.jobs import FileOptions, LetterCase, TableConfig, TableJob, TuneJob
 from mtrobust.training.config import TrainConfig
+lazy from mtrobust.cli.demo import run_demo
+lazy from mtrobust.cli.doctor import examine
+lazy from mtrobust.cli.watchdog import Watchdog
+lazy from mtrobust.reporting.dashboard import make_dashboard
+lazy from mtrobust.reporting.report import write_report
+lazy from mtrobust.tables.assessing import assess_tables, print_assessment
+lazy from mtrobust.tables.predictions import write_predictions
+lazy from mtrobust.tables.training import train_on_tables
+lazy from mtrobust.tables.tuning import tune_radius
 
 COMMANDS = ("demo", "train", "tune", "predict", "evaluate", "report", "dashboard", "doctor")
 
@@ -17,22 +26,16 @@ def demo(output: Path | None = None) -> None:
     Args:
         output: Where to keep the two runs. None keeps nothing.
     """
-    from mtrobust.cli.demo import run_demo
-
     run_demo(output)
 
 
 def train(tables: TableJob, training: TableConfig) -> None:
     """Train a robust multi-task network on tables."""
-    from mtrobust.tables.training import train_on_tables
-
     train_on_tables(tables, training)
 
 
 def tune(tables: TableJob, search: TuneJob, training: TableConfig) -> None:
     """Pick rho on held-out rows or groups, show what it trades, and train the final model with it."""
-    from mtrobust.tables.tuning import tune_radius
-
     tune_radius(tables, search, training)
 
 
@@ -47,8 +50,6 @@ def predict(
         probabilities: Adds a column TASK=CLASS for each class.
         id: Columns of the tables to print first, as they are.
     """
-    from mtrobust.tables.predictions import write_predictions
-
     write_predictions(folder, data, sys.stdout, probabilities=probabilities, id_columns=id, **vars(files))
 
 
@@ -76,8 +77,6 @@ def evaluate(
         stress_rows: About how many rows are shifted.
         json: Print JSON.
     """
-    from mtrobust.tables.assessing import assess_tables, print_assessment
-
     result = assess_tables(folder, data, group, radii, stress_rows, letter_case, cost, **vars(files))
     print_assessment(result, as_json=json)
 
@@ -98,9 +97,6 @@ def report(
         data: Tables to evaluate the runs on, in place of each run's own validation data.
         cost: With --data, what all runs are attacked in, such as t-NC-2-2. None is each run's own cost.
     """
-    from mtrobust.reporting.report import write_report
-    from mtrobust.tables.assessing import assess_tables
-
     if cost is not None and not data:
         raise InputError("--cost needs --data, as a run's stored curves are in its own cost")
     assess = partial(assess_tables, data=data, group=None, radii=TrainConfig.stress_radii, cost=cost, **vars(files))
@@ -125,8 +121,6 @@ def dashboard(
         project: None is $WANDB_PROJECT, or mtrobust.
         spec: Print the workspace as JSON and save nothing. Needs no account.
     """
-    from mtrobust.reporting.dashboard import make_dashboard
-
     print(make_dashboard(runs, tasks, entity, project, spec))
 
 
@@ -137,10 +131,6 @@ def doctor(folder: Path = Path(), seconds: float = 60) -> None:
         folder: Where runs will be written. Nothing is left there.
         seconds: When to give up, and say what hangs.
     """
-    from mtrobust.cli.watchdog import Watchdog
-
     require_number("seconds", seconds)
     with Watchdog(seconds) as watchdog:
-        from mtrobust.cli.doctor import examine
-
         examine(folder, watchdog)

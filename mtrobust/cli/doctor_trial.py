@@ -53,7 +53,7 @@ def run_trial(folder: Path, n_ranks: int, **settings: Any) -> Trainer:
     return trainer
 
 
-def start_reference(folder: Path, n_ranks: int) -> "subprocess.Popen[str]":
+def start_reference(folder: Path, n_ranks: int) -> subprocess.Popen[str]:
     environment = {name: value for name, value in os.environ.items() if not name.startswith(_OF_A_LAUNCH)}
     environment["CUDA_VISIBLE_DEVICES"] = ""
     command = [sys.executable, "-m", __name__, str(folder), str(n_ranks)]

@@ -15,7 +15,7 @@ class Watchdog:
         self.seconds, self.stage = seconds, "importing PyTorch"
         self._timer = threading.Timer(seconds, self._give_up)
 
-    def __enter__(self) -> "Watchdog":
+    def __enter__(self) -> Watchdog:
         self._timer.start()
         return self
 

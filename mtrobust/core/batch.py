@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,8 +21,6 @@ __all__ = [
     "tensors_in",
 ]
 
-Nested = TypeVar("Nested")
-
 
 @dataclass(frozen=True)
 class Batch:
@@ -34,20 +32,20 @@ class Batch:
     def __len__(self) -> int:
         return len(self.labelled)
 
-    def __getitem__(self, rows: slice | Tensor) -> "Batch":
+    def __getitem__(self, rows: slice | Tensor) -> Batch:
         return take(self, rows)
 
     def micro_batches(self, most: int) -> list[slice]:
         """Near-equal runs of rows, none of them empty."""
         return even_slices(len(self), min(most, len(self)))
 
-    def to(self, device: torch.device) -> "Batch":
+    def to(self, device: torch.device) -> Batch:
         return map_tensors(lambda tensor: tensor.to(device, non_blocking=True), self)
 
-    def with_labelled(self, labelled: Tensor) -> "Batch":
+    def with_labelled(self, labelled: Tensor) -> Batch:
         return Batch(self.x, self.y, labelled, self.weight)
 
-    def without_padding(self, n_real: int) -> "Batch":
+    def without_padding(self, n_real: int) -> Batch:
         """The rows from `n_real` on stay, and lose their labels."""
         is_real = torch.arange(len(self), device=self.labelled.device) < n_real
         return self.with_labelled(self.labelled & is_real[:, None])
@@ -83,20 +81,20 @@ def tensors_in(nested: Any) -> list[Tensor]:
     return found
 
 
-def refill(nested: Nested, tensors: Sequence[Tensor]) -> Nested:
+def refill[Nested](nested: Nested, tensors: Sequence[Tensor]) -> Nested:
     """The same structure around other `tensors`, given in the order of `tensors_in`."""
     remaining = list(tensors)
     return map_tensors(lambda _: remaining.pop(0), nested)
 
 
-def take(nested: Nested, rows: slice | Tensor) -> Nested:
+def take[Nested](nested: Nested, rows: slice | Tensor) -> Nested:
     """Some rows of every tensor."""
     if isinstance(rows, slice):
         return map_tensors(lambda tensor: tensor[rows], nested)
     return map_tensors(lambda tensor: tensor.index_select(0, rows), nested)
 
 
-def concatenate(parts: Sequence[Nested], dim: int = 0) -> Nested:
+def concatenate[Nested](parts: Sequence[Nested], dim: int = 0) -> Nested:
     """Join structures that are alike, tensor by tensor."""
     if len(parts) == 1:
         return parts[0]
@@ -104,7 +102,7 @@ def concatenate(parts: Sequence[Nested], dim: int = 0) -> Nested:
     return refill(parts[0], [torch.cat(column, dim) for column in columns])
 
 
-def repeat_rows(nested: Nested, times: int) -> Nested:
+def repeat_rows[Nested](nested: Nested, times: int) -> Nested:
     """`repeat_interleave` on the first axis, without its index tensor."""
     if times == 1:
         return nested

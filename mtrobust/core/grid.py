@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cache
-from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -13,8 +12,6 @@ from mtrobust.core.ranks import ALONE, Ranks
 from mtrobust.errors import InputError
 
 __all__ = ["Grid", "Share", "make_grid"]
-
-Nested = TypeVar("Nested")
 
 
 @dataclass(frozen=True)
@@ -41,7 +38,7 @@ class Grid:
     sample_group: dist.ProcessGroup | None = None
     ranks: Ranks = ALONE
 
-    def __deepcopy__(self, _: object) -> "Grid":
+    def __deepcopy__(self, _: object) -> Grid:
         return self  # with its process groups, so that a module that holds a loss can be copied
 
     @property
@@ -74,7 +71,7 @@ class Grid:
             dist.all_reduce(tensor)
         return tensor
 
-    def gather(self, nested: Nested) -> Nested:
+    def gather[Nested](self, nested: Nested) -> Nested:
         """Join each tensor's rows with its peers' on the sample axis, in one message whatever their types."""
         if self.sample == 1:
             return nested

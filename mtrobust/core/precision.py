@@ -49,7 +49,7 @@ class Precision:
     is_sharded: bool  # by FSDP2 or ZeRO 3, which let go of each layer's weights after one backward pass
 
     @classmethod
-    def of(cls, model: Model, x: Any) -> "Precision":
+    def of(cls, model: Model, x: Any) -> Precision:
         """As the caller has set things up at this moment."""
         inputs = tensors_in(x)
         device_type = inputs[0].device.type

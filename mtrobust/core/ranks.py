@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,7 +15,6 @@ from mtrobust.errors import InputError, TrainingError
 
 __all__ = ["ALONE", "Ranks", "ranks_of"]
 
-Result = TypeVar("Result")
 _PATIENCE = timedelta(days=1)  # with a rank that reads or writes for the others. One that dies is noticed at once.
 
 
@@ -24,7 +23,7 @@ class Ranks:
 
     def __init__(self, rank: int = 0, n_ranks: int = 1) -> None:
         self.rank, self.n_ranks, self.is_main = rank, n_ranks, rank == 0
-        self._control = dist.new_group(backend="gloo", timeout=_PATIENCE) if n_ranks > 1 else None
+        self._control: Any = dist.new_group(backend="gloo", timeout=_PATIENCE) if n_ranks > 1 else None
         if n_ranks > 1 and dist.get_backend() == "gloo":
             # gloo's threads can abort a process that exits under them. NCCL's teardown could wait for a dead rank.
             atexit.register(self._leave)
@@ -41,13 +40,13 @@ class Ranks:
         if self.highest([False])[0]:
             raise next(filter(None, self.exchange(None)))
 
-    def on_main(self, action: Callable[[], Result]) -> Result:
+    def on_main[Result](self, action: Callable[[], Result]) -> Result:
         """Run `action` on rank 0 alone; every rank gets its result or its error."""
         with self.together():
             result = action() if self.is_main else None
         return self.exchange(result)[0]
 
-    def deal(self, make_hands: Callable[[], Sequence[Result]]) -> Result:
+    def deal[Result](self, make_hands: Callable[[], Sequence[Result]]) -> Result:
         """Rank 0 alone makes a value for each rank; every rank gets its own, or the error."""
         with self.together():
             hands = list(make_hands()) if self.is_main else None

@@ -106,7 +106,7 @@ class Task:
         unit: float = 1.0,
         average: Average = "rows",
         metrics: Mapping[str, Any] | None = None,
-    ) -> "Task":
+    ) -> Task:
         """The "squared", "huber" (δ = 1) or "absolute" error of the target's entries that are not NaN.
 
         `unit` is the size of one target unit in yours (the standard deviation, for a standardised target). It scales
@@ -143,7 +143,7 @@ class Task:
         class_axis: Literal[1, -1] = 1,
         average: Average = "rows",
         metrics: Mapping[str, Any] | None = None,
-    ) -> "Task":
+    ) -> Task:
         """Cross-entropy of logits [rows, n_classes, ...], or with `class_axis=-1` of [rows, ..., n_classes].
 
         A label of −100 or `ignore_index` is missing. With `class_weights` the mean is weighted, as PyTorch's is.
@@ -158,7 +158,7 @@ class Task:
         return cls.of_labels(objective, "classification", n_classes, row_weight, metrics)
 
     @classmethod
-    def next_token(cls, name: str, n_tokens: int, *, metrics: Mapping[str, Any] | None = None) -> "Task":
+    def next_token(cls, name: str, n_tokens: int, *, metrics: Mapping[str, Any] | None = None) -> Task:
         """A causal language model's: logits [rows, tokens, n_tokens] against the unshifted ids, over all tokens."""
         require_count(f"n_tokens of task {name!r}", n_tokens, minimum=2)
         objective = Classification(name, "labels", n_classes=n_tokens, class_axis=-1, predicts_next=True)
@@ -173,7 +173,7 @@ class Task:
         ignore_index: int = MISSING_CLASS,
         average: Average = "rows",
         metrics: Mapping[str, Any] | None = None,
-    ) -> "Task":
+    ) -> Task:
         """Binary cross-entropy of one logit for each label. `pos_weight` multiplies the loss of a positive label."""
         weights = _weights(pos_weight, f"pos_weight of task {name!r}", (1,))
         objective = Binary(name, average, weights, ignore_index=ignore_index)
@@ -189,7 +189,7 @@ class Task:
         ignore_index: int = MISSING_CLASS,
         average: Average = "rows",
         metrics: Mapping[str, Any] | None = None,
-    ) -> "Task":
+    ) -> Task:
         """As `binary`, for logits and targets [rows, n_labels, ...]. `pos_weight` may have a value for each label."""
         weights = _weights(pos_weight, f"pos_weight of task {name!r}", (1, n_labels))
         objective = Binary(name, average, weights, ignore_index=ignore_index)
@@ -203,7 +203,7 @@ class Task:
         width: int,
         row_weight: RowWeight | None,
         metrics: Mapping[str, Any] | None,
-    ) -> "Task":
+    ) -> Task:
         count, loss, correct = _label_count(objective), objective.loss, objective.correct
         own = {
             "error": Metric(correct, lambda accuracy: 1 - accuracy, False, count),

@@ -19,6 +19,7 @@ from mtrobust.data.reader import Reader
 from mtrobust.data.seeding import noting_generators, seed_generators
 from mtrobust.data.source import SAMPLE_ROWS, Loaded, Loading, Source
 from mtrobust.data.workers import prefetched
+lazy from mtrobust.data.arrow_source import stored_columns
 
 __all__ = ["BatchedSource", "EncodedSource", "IndexedSource", "TensorSource", "is_hugging_face"]
 
@@ -73,7 +74,7 @@ class IndexedSource(Source):
         ]
         return self.reader.layout.criterion.read(*refill((x, y), tensors))
 
-    def training_batches(self, loading: Loading, start: int) -> Generator[Loaded, None, None]:
+    def training_batches(self, loading: Loading, start: int) -> Generator[Loaded]:
         order = BatchOrder(self.n_rows, loading.batch_size, self.seed, loading.least_rows)
         return self._batches(loading, order, itertools.count(start))
 
@@ -84,7 +85,7 @@ class IndexedSource(Source):
     def spaced_rows(self, most: int) -> np.ndarray:
         return np.linspace(0, self.n_rows - 1, min(self.n_rows, most)).round().astype(np.int64)
 
-    def _batches(self, loading: Loading, order: BatchOrder, steps: Iterable[int]) -> Generator[Loaded, None, None]:
+    def _batches(self, loading: Loading, order: BatchOrder, steps: Iterable[int]) -> Generator[Loaded]:
         items = prefetched(partial(self._load, loading.grid, order), steps, loading)
         while True:
             with loading.grid.ranks.together():
@@ -142,8 +143,6 @@ class IndexedSource(Source):
     def _stored_columns(self) -> dict[str, Iterable[Tensor]]:
         if not is_hugging_face(self.dataset, "Dataset"):
             return {}
-        from mtrobust.data.arrow_source import stored_columns
-
         return stored_columns(self.dataset, self.reader.target_columns(self.dataset.column_names).values())
 
 

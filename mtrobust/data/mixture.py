@@ -34,7 +34,7 @@ class Mixture:
         """Mixed by size, so many steps visit every row once."""
         return sum(self._batches_by_set("give steps in place of epochs").values())
 
-    def batches(self) -> Generator[Loaded, None, None]:
+    def batches(self) -> Generator[Loaded]:
         with ExitStack() as cleanup:
             drawn = {
                 name: cleanup.enter_context(closing(source.training_batches(self.loading, self.counts[name])))

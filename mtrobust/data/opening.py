@@ -11,6 +11,7 @@ from mtrobust.data.reader import Collate, Layout, Reader
 from mtrobust.data.source import Source
 from mtrobust.data.stream import StreamSource
 from mtrobust.errors import InputError
+lazy from mtrobust.data.arrow_source import ArrowSource
 
 __all__ = ["UNNAMED", "Collates", "Sources", "open_sources", "settle_tasks"]
 
@@ -69,7 +70,5 @@ def _open(dataset: Any, reader: Reader, seed: int) -> Source:
     if isinstance(dataset, EncodedDataset):
         return EncodedSource(dataset, reader, seed)
     if is_hugging_face(dataset, "Dataset") and dataset.format["type"] != "custom":
-        from mtrobust.data.arrow_source import ArrowSource
-
         return ArrowSource(dataset, reader, seed)
     return IndexedSource(dataset, reader, seed)

@@ -53,7 +53,7 @@ class Source(ABC):
         """A few rows, the same in every job if that can be done."""
 
     @abstractmethod
-    def training_batches(self, loading: Loading, start: int) -> Generator[Loaded, None, None]:
+    def training_batches(self, loading: Loading, start: int) -> Generator[Loaded]:
         """For ever, from batch number `start`."""
 
     @abstractmethod

@@ -51,7 +51,7 @@ class StreamSource(Source):
         rows = list(itertools.islice(itertools.cycle(self._first_rows), SAMPLE_ROWS))
         return self.reader.layout.criterion.read(*self.reader.read_rows(rows))
 
-    def training_batches(self, loading: Loading, start: int) -> Generator[Loaded, None, None]:
+    def training_batches(self, loading: Loading, start: int) -> Generator[Loaded]:
         return self._dealt(self._take, loading, start, loading.least_rows)
 
     def one_pass(self, loading: Loading, most: int | None = None, shuffled: bool = False) -> Iterator[Loaded]:
@@ -91,7 +91,7 @@ class StreamSource(Source):
 
     def _dealt(
         self, take: Callable[[int], list[Any]], loading: Loading, start: int, least_rows: int
-    ) -> Generator[Loaded, None, None]:
+    ) -> Generator[Loaded]:
         grid = loading.grid
         for number in itertools.count(start):
             n_rows, rows = grid.ranks.deal(partial(self._hands, take, loading, least_rows))

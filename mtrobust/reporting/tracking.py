@@ -10,6 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+lazy import wandb
+
 from mtrobust.console import say
 from mtrobust.records import read_rows
 from mtrobust.storage import FORMAT_VERSION, replacing
@@ -143,8 +145,6 @@ def _line(row: Row) -> str:
 
 
 def _charts(result: Mapping[str, Any]) -> dict[str, Any]:
-    import wandb
-
     cells = [[task, *item] for task, metrics in result["tasks"].items() for item in metrics.items()]
     charts: dict[str, Any] = {"evaluation": wandb.Table(["task", "metric", "value"], cells)}
     for index, task in enumerate(result["stress"]["worst"][0]["tasks"]):
@@ -159,8 +159,6 @@ def _charts(result: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _open_run(folder: Path, run: WandbRun, config: Mapping[str, Any]) -> Any:
-    import wandb
-
     def start(mode: Any) -> Any:
         settings = wandb.Settings(
             silent=True,

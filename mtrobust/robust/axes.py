@@ -21,7 +21,7 @@ class Axes:
     outward: Tensor  # [rank, values]
     inward: Tensor | None = None  # [values, rank]
     scale: Tensor | None = None  # [values]
-    in_bf16: "Axes | None" = None  # autocast would cast the matrices in every pass, which takes longer than the product
+    in_bf16: Axes | None = None  # autocast would cast the matrices in every pass, which takes longer than the product
 
     @property
     def n_values(self) -> int:
@@ -31,7 +31,7 @@ class Axes:
     def n_coordinates(self) -> int:
         return len(self.outward) if self.scale is None else self.n_values
 
-    def to(self, device: torch.device, dtype: torch.dtype) -> "Axes":
+    def to(self, device: torch.device, dtype: torch.dtype) -> Axes:
         inward, scale = (None if part is None else part.to(device, dtype) for part in (self.inward, self.scale))
         in_bf16 = self.to(device, torch.bfloat16) if dtype == torch.float32 else None
         return Axes(self.outward.to(device, dtype), inward, scale, in_bf16)

@@ -35,11 +35,11 @@ class Cost(Sampler, ABC):
     ) -> Tensor:
         """One cost a row. The labels are None unless they move."""
 
-    def as_norm(self) -> "NormCost | None":
+    def as_norm(self) -> NormCost | None:
         """The cost in the coordinates of its `axes`, if the library knows its reference law, and so can narrow it."""
         return None
 
-    def as_ball(self) -> "Cost":
+    def as_ball(self) -> Cost:
         """What a stress test attacks in: the same shape, with every row in its own ball and the targets still."""
         return NormCost(2, math.inf)
 
@@ -101,7 +101,7 @@ class NormCost(Cost):
     def divisor(self) -> float:
         return 1 + self.kappa if self.normalized and self.moves_labels else 1.0
 
-    def as_norm(self) -> "NormCost | None":
+    def as_norm(self) -> NormCost | None:
         return self if type(self) is NormCost else None  # a subclass may charge something else
 
     def as_ball(self) -> Cost:

@@ -39,7 +39,7 @@ class Readings(NamedTuple):
     epsilon: Tensor
 
     @classmethod
-    def of_plain(cls, losses: Tensor, count: Tensor) -> "Readings":
+    def of_plain(cls, losses: Tensor, count: Tensor) -> Readings:
         zero, has_labels = torch.zeros_like(losses), (count > 0).to(losses.dtype)
         return cls(losses, losses, zero, zero, ess=has_labels, n_labelled=count.to(losses.dtype), epsilon=zero)
 

@@ -31,7 +31,7 @@ class LogSumExp(NamedTuple):
     best_key: Tensor  # the largest score + ε · Gumbel noise
     choice: Tensor  # the sample that has it, which is a draw from the softmax
 
-    def merged(self, epsilon: Tensor) -> "LogSumExp":
+    def merged(self, epsilon: Tensor) -> LogSumExp:
         """Join parts that hold different samples of the same rows, which lie along a second axis of every field.
 
         A single sample is such a part: its value is its score, and its concentration 1.
@@ -49,5 +49,5 @@ class LogSumExp(NamedTuple):
             choice=self.choice.gather(1, winner[:, None])[:, 0],
         )
 
-    def including(self, other: "LogSumExp", epsilon: Tensor) -> "LogSumExp":
+    def including(self, other: LogSumExp, epsilon: Tensor) -> LogSumExp:
         return refill(self, [torch.stack(pair, dim=1) for pair in zip(self, other, strict=True)]).merged(epsilon)

@@ -49,10 +49,10 @@ class Noise:
         """`rows` are positions in the global batch."""
         return cls(_hash(_hash(seed * _SEED_STRIDE % 2**63, step), rows), dtype)
 
-    def __getitem__(self, rows: slice | Tensor) -> "Noise":
+    def __getitem__(self, rows: slice | Tensor) -> Noise:
         return Noise(self.keys[rows], self.dtype)
 
-    def apart(self) -> "Noise":
+    def apart(self) -> Noise:
         """A second, independent noise for the same rows."""
         return Noise(~self.keys, self.dtype)
 

@@ -21,11 +21,11 @@ class Limits(NamedTuple):
     low: Tensor
     high: Tensor
 
-    def around(self, values: Tensor) -> "Limits":
+    def around(self, values: Tensor) -> Limits:
         """For each row of `values`. A value that is outside may stay where it is."""
         return Limits(torch.minimum(self.low, values), torch.maximum(self.high, values))
 
-    def of_moves(self, values: Tensor) -> "Limits":
+    def of_moves(self, values: Tensor) -> Limits:
         """The same, as the least and the most that each of `values` can move."""
         return Limits((self.low - values).clamp(max=0), (self.high - values).clamp(min=0))
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+lazy import datasets
 
 from mtrobust.locking import lease_on
 from mtrobust.storage import replacing
@@ -19,8 +20,6 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"  # Arrow's
 
 def memory_mapped(name: str | None, blocks: Iterable[np.ndarray], width: int) -> Any:
     """The first rank to get here writes the file; the others, and a resumed job, map the same one."""
-    import datasets
-
     path = Path(datasets.config.HF_DATASETS_CACHE, "mtrobust", f"{name or secrets.token_hex(16)}.arrow")
     path.parent.mkdir(parents=True, exist_ok=True)
     schema = pa.schema({"row": pa.list_(pa.float32(), width)})

@@ -59,7 +59,7 @@ def plain_numbers(column: pa.Array) -> np.ndarray | None:
             is_gap = pc.is_in(column, _USUAL_GAPS)
             column = pc.if_else(is_gap, None, column) if is_gap.true_count else column
         return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+    except pa.ArrowInvalid, pa.ArrowNotImplementedError:
         return None
 
 

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+lazy import pandas as pd
 
 from mtrobust.tables.cells import count_matches, plain_numbers
 from mtrobust.tables.jobs import DateOrder
@@ -117,8 +118,6 @@ def _from_iso(text: pa.Array) -> np.ndarray:
 
 def _from_any_spelling(text: pa.Array, order: DateOrder | None) -> np.ndarray:
     """By the first date's format, which is quick, and then the rest one by one."""
-    import pandas as pd
-
     seconds = np.full(len(text), np.nan)
     is_date = pc.match_substring_regex(text, _DATE).to_numpy(zero_copy_only=False)
     # Told that the day comes first, pandas would read 2024/01/02 as the first of February.

@@ -92,7 +92,7 @@ class Encoder:
         record["regression_loss"] = self.regression_loss
         return record if self.is_standard_only else record | {"missing": self.missing, "optional": self.optional}
 
-    def stands_in_for(self, new: "Encoder") -> bool:
+    def stands_in_for(self, new: Encoder) -> bool:
         """Whether this stored encoder reads the columns that `new` was asked to, and knows all of its classes."""
         own, asked = ({fold(column.name): column for column in encoder.inputs} for encoder in (self, new))
         return (
@@ -103,7 +103,7 @@ class Encoder:
             and all(self._would_read(column, own.get(name), new) for name, column in asked.items())
         )
 
-    def become(self, stored: "Encoder") -> None:
+    def become(self, stored: Encoder) -> None:
         """In place, so that every table that shares this encoder follows."""
         vars(self).clear()
         vars(self).update(vars(stored))
@@ -162,7 +162,7 @@ class Encoder:
         """Each task's outputs [rows, width], on the host."""
         return [part.cpu().reshape(len(part), -1) for part in TaskCriterion(self.tasks).split_output(output)]
 
-    def _would_read(self, asked: Column, own: Column | None, new: "Encoder") -> bool:
+    def _would_read(self, asked: Column, own: Column | None, new: Encoder) -> bool:
         """Formats 1 to 4 left out some kinds of column, and took a number with many words for a category."""
         if own is None:
             was_left_out = isinstance(asked, DatePart) or getattr(asked, "is_partial", False)

@@ -15,6 +15,7 @@ from mtrobust.tables.chunk import Chunk, Reading, no_such_column
 from mtrobust.tables.delimited import read_delimited
 from mtrobust.tables.frames import HUB_NAME, open_dataset, read_in_memory, read_parquet
 from mtrobust.tables.json_rows import read_json
+lazy from mtrobust.tables.spreadsheets import read_spreadsheet
 
 __all__ = ["MAX_COLUMNS", "as_list", "read_chunks", "version_of"]
 
@@ -103,8 +104,6 @@ def _read(table: Any, source: str, wanted: Collection[str], encoding: str, keeps
         cause = "is not a regular file, and is read more than once" if path.exists() else "does not exist"
         raise InputError(f"{path} {cause}")
     if _SPREADSHEET.fullmatch(source):
-        from mtrobust.tables.spreadsheets import read_spreadsheet
-
         return read_spreadsheet(path, sheet, wanted, keeps_gaps)
     if _plain_name(source).endswith((".zip", ".xz", ".7z", ".tar")):
         raise InputError(f"{source} is an archive; unpack it, or compress the table as .gz, .bz2 or .zst")

@@ -9,6 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
+lazy import datasets
+lazy import pandas as pd
 
 from mtrobust.errors import InputError
 from mtrobust.tables.chunk import Chunk
@@ -31,7 +33,7 @@ def read_in_memory(table: Any, source: str) -> Iterator[Chunk]:
         table = pa.table([_as_array(name, values) for name, values in columns], [name for name, _ in columns])
     try:
         whole = pa.table(table)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         found = type(table).__name__
         raise InputError(f"a table is a file, a data frame or a dict of columns, found {found}") from None
     return _numbered(source, whole.to_batches(chunk_rows(whole.num_columns)), list(index))
@@ -44,8 +46,6 @@ def read_parquet(path: Path) -> Iterator[Chunk]:
 
 
 def open_dataset(source: str) -> Any:
-    import datasets
-
     hub = None if Path(source).is_dir() else HUB_NAME.fullmatch(source)
     try:
         if hub:
@@ -69,10 +69,8 @@ def _as_array(name: str, values: Any) -> pa.Array | pa.ChunkedArray:
         array = pa.array(values, from_pandas=True)
         if not isinstance(array.type, pa.BaseExtensionType):
             return array
-    except (pa.ArrowException, OverflowError):
+    except pa.ArrowException, OverflowError:
         pass  # mixed types, which are read as the cells of a CSV file are
-    import pandas as pd
-
     return pa.array([None if pd.isna(cell) is True else str(cell) for cell in values], pa.string())
 
 

@@ -96,7 +96,7 @@ def _records(value: Any, path: Path) -> Iterable[Record]:
                 for key, cell in column.items():
                     by_key.setdefault(key, {})[name] = cell
             return by_key.values()
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         raise InputError(f"{path} has rows or columns of different lengths") from None
     if isinstance(value, dict) and not any(isinstance(cell, list) for cell in value.values()):
         return [value]

@@ -12,6 +12,9 @@ from mtrobust.core.marks import resembles, samples_of
 from mtrobust.errors import InputError
 from mtrobust.storage import MODEL_FILE, load_tensors
 from mtrobust.tables.mlp import MLP
+lazy from mtrobust.tables.encoder import Encoder
+lazy from mtrobust.tables.network import TableNetwork
+lazy from mtrobust.tables.table_model import TableModel
 
 __all__ = ["load"]
 
@@ -30,8 +33,6 @@ def load(folder: str | PathLike[str], model: nn.Module | None = None) -> Any:
     state, record = load_tensors(path)
     encoder = None
     if "table" in record["description"]:
-        from mtrobust.tables.encoder import Encoder
-
         encoder = Encoder.from_json(record["description"]["table"])
     if model is None:
         model = _built_in_model(record, encoder, len(state), path)
@@ -44,8 +45,6 @@ def load(folder: str | PathLike[str], model: nn.Module | None = None) -> Any:
         raise InputError(f"{unfilled[0]} is not part of the model's state, so build the model off the meta device")
     vars(model)["mtrobust_record"] = record
     if encoder is not None:
-        from mtrobust.tables.table_model import TableModel
-
         model = TableModel(model, encoder)
         vars(model)["mtrobust_record"] = record
     return model.eval()
@@ -63,8 +62,6 @@ def _built_in_model(record: Mapping[str, Any], encoder: Any, n_tensors: int, pat
     if record["mlp"]:
         with torch.device("meta"):
             return MLP(**arguments)
-    from mtrobust.tables.network import TableNetwork
-
     with torch.device("meta"):
         return TableNetwork(encoder, **arguments)
 

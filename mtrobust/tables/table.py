@@ -83,7 +83,7 @@ class Table(EncodedDataset):
             if stored.is_standard_only and fits_model and stored.stands_in_for(self.encoder):
                 self.encoder.become(stored)
 
-    def select(self, rows: np.ndarray) -> "Table":
+    def select(self, rows: np.ndarray) -> Table:
         """A view of some rows, given by number or by a mask."""
         view = copy.copy(self)
         view._selected = (np.arange(len(self)) if self._selected is None else self._selected)[rows]

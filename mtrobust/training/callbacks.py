@@ -3,14 +3,12 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mtrobust.core.packing import pack
 from mtrobust.core.ranks import Ranks
 from mtrobust.errors import InputError
-
-if TYPE_CHECKING:
-    from mtrobust.training.trainer import Result, Trainer
+lazy from mtrobust.training.trainer import Result, Trainer
 
 __all__ = ["Callback", "Callbacks"]
 
@@ -18,19 +16,19 @@ __all__ = ["Callback", "Callbacks"]
 class Callback:
     """Override any of these. They run on every rank, and may call `trainer.log` and `trainer.stop`."""
 
-    def on_start(self, trainer: "Trainer") -> None:
+    def on_start(self, trainer: Trainer) -> None:
         """Before a job's first step, also in a resumed run."""
 
-    def on_step(self, trainer: "Trainer") -> None:
+    def on_step(self, trainer: Trainer) -> None:
         """After each step; `trainer.step` counts it."""
 
-    def on_validation(self, trainer: "Trainer", metrics: Mapping[str, float]) -> None:
+    def on_validation(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
         """With the step's row, before it is logged and the best model is chosen."""
 
-    def on_checkpoint(self, trainer: "Trainer", path: Path) -> None:
+    def on_checkpoint(self, trainer: Trainer, path: Path) -> None:
         """Once it is on disk, which training then waits for. With several ranks, `path` is a folder."""
 
-    def on_end(self, trainer: "Trainer", result: "Result") -> None:
+    def on_end(self, trainer: Trainer, result: Result) -> None:
         """After the final export, or after the checkpoint of a run that will go on later."""
 
     def state_dict(self) -> Any:

@@ -213,7 +213,7 @@ class TrainConfig:
             self, rho=rho, best_metric=name.replace("_robust_loss", "_loss", 1) if name and not rho else name
         )
 
-    def in_steps(self, steps_per_epoch: int) -> "TrainConfig":
+    def in_steps(self, steps_per_epoch: int) -> TrainConfig:
         """The same, with its `epochs` as steps."""
         assert self.epochs is not None
         return replace(self, steps=max(round(self.epochs * steps_per_epoch), 1), epochs=None)

@@ -139,6 +139,6 @@ def elementwise_state(optimizer: Optimizer) -> set[str] | None:
 
     try:
         (whole, _), (in_parts, keys) = stepped(lambda tensor: [tensor]), stepped(lambda t: t.flatten().split([5, 7]))
-    except (ValueError, RuntimeError, IndexError, AssertionError):  # as from one that takes only matrices
+    except ValueError, RuntimeError, IndexError, AssertionError:  # as from one that takes only matrices
         return None
     return keys if torch.allclose(whole, in_parts, atol=1e-5) else None

@@ -1,7 +1,7 @@
 """Time to save. torchrun kills its ranks 30 s after SIGTERM or Ctrl-C, whatever grace time the site gives.
 
-Only its own environment can change that, and only from torch 2.13. So where a save takes long, a small process pauses
-torchrun until a rank has ended. That process runs this file as a script, and hears of signals on its standard input.
+Only its own environment can change that. So where a save takes long, a small process pauses torchrun until a rank has
+ended. That process runs this file as a script, and hears of signals on its standard input.
 """
 
 import os

@@ -42,10 +42,10 @@ class SampledProposal(Proposal):
             return None
         return _Aim(torch.zeros_like(gradient), torch.zeros_like(gradient[:, 0]))
 
-    def course(self, gradient: Tensor, terms: Terms, room: Room) -> "_ShiftCourse":
+    def course(self, gradient: Tensor, terms: Terms, room: Room) -> _ShiftCourse:
         return _ShiftCourse(self, gradient, terms, room)
 
-    def aim(self, peak: Peak, course: "_ShiftCourse", terms: Terms) -> _Aim:
+    def aim(self, peak: Peak, course: _ShiftCourse, terms: Terms) -> _Aim:
         shift = peak.distance[:, None] * unit(course.shift(peak.pull))
         return _Aim(shift, course.cost_at(peak.distance[:, None])[:, 0])
 

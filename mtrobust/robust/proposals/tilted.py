@@ -30,10 +30,10 @@ class TiltedProposal(Proposal):
     def slope(self, gradient: Tensor) -> Tensor:
         return dual_norm(torch.stack([dual_norm(part, self.norm) for part in self.split(gradient)], -1), self.power)
 
-    def course(self, gradient: Tensor, terms: Terms, room: Room) -> "_TiltedCourse":
+    def course(self, gradient: Tensor, terms: Terms, room: Room) -> _TiltedCourse:
         return _TiltedCourse(self, gradient, terms, room)
 
-    def aim(self, peak: Peak, course: "_TiltedCourse", terms: Terms) -> list[Tilt]:
+    def aim(self, peak: Peak, course: _TiltedCourse, terms: Terms) -> list[Tilt]:
         distance, price = self.precise(peak.distance), course.curve
         slope, curvature = price.slope_at(distance), price.curvature(distance)
         flat = flatness(peak.bend, curvature)

@@ -119,11 +119,10 @@ class _Gather:
         return torch.empty(*size, dtype=dtype, device=device)
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False) -> Any:
-        all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed in torch 2.13
         if self.dtype is None or input_tensor.dtype != torch.float32:
-            return all_gather(output_tensor, input_tensor, group=group, async_op=async_op)
+            return dist.all_gather_single(output_tensor, input_tensor, group=group, async_op=async_op)
         received = torch.empty_like(output_tensor, dtype=self.dtype)
-        all_gather(received, input_tensor.to(self.dtype), group=group)
+        dist.all_gather_single(received, input_tensor.to(self.dtype), group=group)
         output_tensor.copy_(received)
         return None
 

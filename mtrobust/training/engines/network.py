@@ -48,7 +48,7 @@ class Network(nn.Module):
         return self.autocast_dtype or self.narrow_weights
 
     @contextmanager
-    def without_autocast(self) -> Iterator["Network"]:
+    def without_autocast(self) -> Iterator[Network]:
         dtype, self.autocast_dtype = self.autocast_dtype, None
         try:
             yield self

@@ -25,14 +25,14 @@ class Errors:
     worst_case: ByTask
 
     @classmethod
-    def mean(cls, folds: Sequence["Errors"]) -> "Errors":
+    def mean(cls, folds: Sequence[Errors]) -> Errors:
         def over(parts: list[ByTask]) -> ByTask:
             names = dict.fromkeys(name for part in parts for name in part)
             return {name: fmean(part[name] for part in parts if name in part) for name in names}
 
         return cls(**{kind: over([vars(fold)[kind] for fold in folds]) for kind in vars(folds[0])})
 
-    def of_task(self, name: str) -> "Errors":
+    def of_task(self, name: str) -> Errors:
         if any(name not in errors for errors in vars(self).values()):
             raise InputError(f"a rho for task {name!r} cannot be chosen: the held-out data has no label for it")
         return Errors(**{kind: {name: errors[name]} for kind, errors in vars(self).items()})
