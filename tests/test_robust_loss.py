@@ -196,3 +196,17 @@ def test_the_losses_import_nothing_heavier_than_torch():
         "import sys; from mtrobust import UW, RobustLoss; print({'accelerate', 'wandb', 'datasets'} & {*sys.modules})"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize("criterion", [squared, [Task.regression("a"), Task.regression("b")]])
+@pytest.mark.parametrize("options", [{}, {"adversary": "shared"}, {"cost": "t-NLC-2-2"}, {"cost": "t-NC-2-inf"}])
+@pytest.mark.parametrize("bf16", [False, True])
+def test_float64_targets_give_the_float32_result(criterion, options, bf16):
+    model, x, y = nn.Linear(5, 2), torch.randn(32, 5), torch.randn(32, 2)
+
+    def losses_and_gradient(targets):
+        with torch.autocast("cpu", enabled=bf16):
+            losses = RobustLoss(criterion, n_tasks=2, rho=0.5, **options)(model, x, targets)
+        return losses, torch.autograd.grad(losses.sum(), model.weight)
+
+    torch.testing.assert_close(losses_and_gradient(y.double()), losses_and_gradient(y), rtol=1e-2, atol=1e-3)

@@ -178,7 +178,8 @@ class Adversary:
         if self.proposal.n_targets:
             target_moves = (moves if self.scale is None else moves * self.scale)[:, self.proposal.n_features :]
             y = self.criterion.with_moved_targets(y, self.tasks, target_moves)
-        plain = torch.where(batch.labelled, self.criterion.losses(output, batch, y), 0)
+        losses = self.criterion.losses(output, batch, y).to(moves.dtype)  # float64 targets would widen them
+        plain = torch.where(batch.labelled, losses, 0)
         return self._with_class_change(output, batch, plain, terms) if self.n_classes else Losses(plain, plain, None)
 
     def _with_class_change(self, output: Any, batch: Batch, plain: Tensor, terms: Terms) -> Losses:
