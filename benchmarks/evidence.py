@@ -27,6 +27,7 @@ STUDIES = {
     "city_weather": ("Weather, other cities", tables),
     "images": ("Overlaid clothes, ResNet-18", deep),
     "text": ("EmoBank, MiniLM", deep),
+    "text_longer": ("EmoBank, MiniLM, three epochs", deep),
 }
 MARKS = {
     "plain": ("o", "0.2"),

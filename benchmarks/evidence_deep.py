@@ -39,6 +39,7 @@ class Study:
     shifted: dict
     stress_rows: int
     radii: tuple  # of the attacks on the test rows
+    only_trials: tuple | None = None  # radii for `tune`, in a study that is too long for rivals
 
 
 def images(_):
@@ -85,8 +86,15 @@ def text(data):
     seen = [row for row in rows if row["category"] != "SemEval"]
     splits = (encoded([row for row in seen if row["split"] == split]) for split in ("train", "dev", "test"))
     shifted = {"headlines": encoded([row for row in rows if row["category"] == "SemEval"])}
-    config = replace(recipe.TRAINING, steps=660, eval_every=110, **COMMON)
-    return Study(build, tasks, config, {"perturb": "word_embeddings"}, *splits, shifted, 96, radii=(0.1, 0.2))
+    config = replace(recipe.TRAINING, steps=220, eval_every=55, **COMMON)
+    return Study(build, tasks, config, {"perturb": "word_embeddings"}, *splits, shifted, 96, radii=(0.08, 0.2))
+
+
+def text_longer(data):
+    """The recipe's own three epochs. The radii are the larger two that `tune` suggests for its plain model."""
+    study = text(data)
+    config = replace(study.config, steps=660, eval_every=110, precision="no")
+    return replace(study, config=config, radii=(0.1, 0.2), only_trials=(0.05, 0.1))
 
 
 class Stopwatch(Callback):
@@ -120,6 +128,23 @@ def make_trainer(study, config, noise=0.0):
 
 
 def run_study(study, folder):
+    chosen = tuned_alone(study, folder) if study.only_trials else tuned_with_rivals(study, folder)
+    methods = {name: {"chosen": label} | tested(study, run) for name, (label, run) in chosen.items()}
+    return {"radii": study.radii, "methods": methods}
+
+
+def tune(study, config, **search):
+    search |= {"allowance": ALLOWANCE, "stress_rows": study.stress_rows}
+    return mtrobust.tune(partial(make_trainer, study), config, study.train, study.validation, **search)
+
+
+def tuned_alone(study, folder):
+    """Each method's chosen setting and run."""
+    tuning = tune(study, replace(study.config, output=folder), radii=study.only_trials)
+    return {"plain": ("", folder / "rho-0-fold-0"), "mtrobust": (f"ρ {tuning.rho:g}", tuning.folder)}
+
+
+def tuned_with_rivals(study, folder):
     """The weight decay is tuned first, on plain runs. Each other method starts from that, and has three trials."""
     fold = Fold(study.train, study.validation, study.validation, study.validation)
 
@@ -139,8 +164,7 @@ def run_study(study, folder):
     }
     decay = min(DECAYS, key=lambda decay: by_decay[decay] * (1 if decay == DECAYS[0] else 1 + LEAST_GAIN))
     config = replace(study.config, weight_decay=decay, output=folder / "tune")
-    search = {"allowance": ALLOWANCE, "stress_rows": study.stress_rows}
-    tuning = mtrobust.tune(partial(make_trainer, study), config, study.train, study.validation, **search)
+    tuning = tune(study, config)
     radii, plain_run = suggested_radii(tuning.premiums), config.output / "rho-0-fold-0"
 
     def tuned(name, suggested):
@@ -155,14 +179,12 @@ def run_study(study, folder):
         chosen = choose(errors, ALLOWANCE)
         return f"{name} {chosen:g}" if chosen else "the plain trial", runs[chosen]
 
-    chosen = {
+    return {
         "plain": (f"decay {decay:g}", plain_run),
         "input noise": tuned("noise", NOISES),
         "PGD training": tuned("radius", radii),
         "mtrobust": (f"ρ {tuning.rho:g}", tuning.folder),
     }
-    methods = {name: {"chosen": label} | tested(study, run) for name, (label, run) in chosen.items()}
-    return {"radii": study.radii, "methods": methods}
 
 
 def tested(study, run):
@@ -174,7 +196,7 @@ def tested(study, run):
     def error(result):
         return fmean(errors_in(result["tasks"]).values())
 
-    with torch.autocast(device.type, torch.bfloat16):
+    with torch.autocast(device.type, torch.bfloat16, enabled=study.config.precision == "bf16"):
         clean = mtrobust.assess(model, study.tasks, study.clean, radii=study.radii, **options)
         shifted = {
             name: error(mtrobust.assess(model, study.tasks, rows, **options)) for name, rows in study.shifted.items()

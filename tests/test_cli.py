@@ -106,7 +106,7 @@ def test_dashboard_spec_has_every_tasks_panels(trained, capsys):
         assert [panel["config"]["metrics"] for panel in section["panels"]] == [
             [f"{k}/{task}" for k in ks] for ks in keys
         ]
-    assert len(sections) == 3
+    assert [section["name"] for section in sections if section["panels"]] == ["yield", "grade", "speed"]
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
