@@ -22,7 +22,7 @@ __all__ = ["start_network"]
 _RIDGE_ROWS, _ROWS, _LEAST_LABELS = 8192, 4096, 10
 _TREES, _MOST_CLASSES = 30, 32
 _LEAST_RELEVANCE, _MOST_RELEVANCE = 0.05, 2
-_PENALTIES, _LOGISTIC_CS = np.logspace(-6, 4, 21), np.logspace(-2, 2, 5)
+_PENALTIES, _LOGISTIC_PENALTIES = np.logspace(-6, 4, 21), np.logspace(2, -2, 5)
 _LOGIT_SCALE = 0.15
 _STRAIGHT_HANDICAP = 1.1
 
@@ -129,14 +129,14 @@ def _logistic(
     inputs: np.ndarray, labels: np.ndarray, n_classes: int, scaling: np.ndarray, folds: list[tuple[np.ndarray, ...]]
 ) -> _Linear:
     """Its error is the mean squared one of its probabilities."""
-    scaled, chances = inputs * scaling, np.zeros((len(_LOGISTIC_CS), len(labels), n_classes))
+    scaled, chances = inputs * scaling, np.zeros((len(_LOGISTIC_PENALTIES), len(labels), n_classes))
     for seen, unseen in folds:
         model = LogisticRegression(warm_start=True)
-        for own, strength in zip(chances, _LOGISTIC_CS, strict=True):
-            model.set_params(C=strength).fit(scaled[seen], labels[seen])
+        for own, penalty in zip(chances, _LOGISTIC_PENALTIES, strict=True):
+            model.set_params(alpha=penalty).fit(scaled[seen], labels[seen])
             own[np.ix_(unseen, model.classes_)] = model.predict_proba(scaled[unseen])
     errors = np.square(chances - np.eye(n_classes)[labels]).mean((1, 2))
-    model = LogisticRegression(C=_LOGISTIC_CS[errors.argmin()]).fit(scaled, labels)
+    model = LogisticRegression(alpha=_LOGISTIC_PENALTIES[errors.argmin()]).fit(scaled, labels)
     weight, bias = np.zeros((len(scaling), n_classes)), np.full(n_classes, -math.log(len(labels)))
     bias[model.classes_] = 0
     fitted = model.classes_[-len(model.coef_) :]  # of two classes, only the second has weights
