@@ -12,6 +12,8 @@ import torch
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
+# `accelerate launch`, without the seconds that the command takes to import what its other subcommands need.
+LAUNCH = [sys.executable, "-m", "accelerate.commands.launch"]
 
 
 def free_port():
@@ -24,7 +26,7 @@ def launcher(engine="ddp", ranks=2):
     """The start of a command that runs a script under one of the shipped configs."""
     config = ROOT / "recipes" / "configs" / f"{engine}.yaml"
     options = ["--config_file", config, "--num_processes", ranks, "--main_process_port", free_port()]
-    return [BIN / "accelerate", "launch", *options]
+    return [*LAUNCH, *options]
 
 
 def start(command, **options):
@@ -60,9 +62,7 @@ def run_scenarios(folder, scenarios, engine="ddp", ranks=2, start_with=None, scr
     """Run them all in one launch. Returns each one's outcome on each rank."""
     folder.mkdir(exist_ok=True)
     (folder / "scenarios.json").write_text(json.dumps(scenarios))
-    start_with = start_with or (
-        launcher(engine, ranks) if ranks > 1 else [BIN / "accelerate", "launch", "--num_processes", 1]
-    )
+    start_with = start_with or (launcher(engine, ranks) if ranks > 1 else [*LAUNCH, "--num_processes", 1])
     run([*start_with, Path(__file__).with_name(script), folder], **options)
     by_rank = [torch.load(folder / f"rank{rank}.pt", map_location="cpu") for rank in range(ranks)]
     return {name: [outcomes[name] for outcomes in by_rank] for name in scenarios}

@@ -66,7 +66,7 @@ class Wrapper(nn.Module):
     def __init__(self, folder):
         super().__init__()
         self.tuned, self.frozen = (transformers.AutoModel.from_pretrained(folder) for _ in range(2))
-        self.tuned.gradient_checkpointing_enable()
+        self.tuned.activation_checkpointing_enable()
         self.frozen.requires_grad_(False)
         self.norm, self.heads = nn.BatchNorm1d(8).eval(), nn.Linear(8, 2)
 
