@@ -1,4 +1,4 @@
-"""The tables of docs/performance.md. Needs mtrobust[benchmarks].
+"""The tables of docs/performance.md. Needs mtrobust[benchmarks], and skwdro as that page says.
 
 python benchmarks/speed.py [--device cuda] [--only SECTION ...]
 """
@@ -161,10 +161,15 @@ def shapes(device):
         where = ", at its first layer" if options else ""
         return f"{workload}{where}", f"{size:,}", base, *(own / base for own in others)
 
-    workloads = compute_bound(device)[:3]
-    rows = [*(row(workload, workload.features) for workload in workloads), row(workloads[2], 128, perturb="1")]
+    def rows():
+        has_bf16 = device != "cpu" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        for bf16 in (True, False) if has_bf16 else (False,):
+            workloads = [replace(workload, bf16=bf16) for workload in compute_bound(device)[:3]]
+            yield from (row(workload, workload.features) for workload in workloads)
+            yield row(workloads[2], 128, perturb="1")
+
     header = ["workload", "values in Σ", "t-NC-2-2, ms", "rank 8", "rank 8 and a diagonal", "full"]
-    table("A Mahalanobis cost, over t-NC-2-2", header, rows)
+    table("A Mahalanobis cost, over t-NC-2-2", header, rows())
 
 
 SECTIONS = {
