@@ -1,6 +1,6 @@
 """`mtrobust train` with no flags, against untuned boosted trees and least squares.
 
-python benchmarks/ordinary_tables.py [--only WORD...] [--flags "--rho 0"]
+python benchmarks/ordinary_tables.py [--only WORD...] [--flags="--rho 0"]
 """
 
 import contextlib
