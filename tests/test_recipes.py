@@ -1,4 +1,4 @@
-"""Each recipe's quick mode on two ranks with the starts split, on its real data."""
+"""Each recipe's quick mode on two ranks in bf16 with the starts split, on its real data."""
 
 import importlib.util
 import json
@@ -19,7 +19,7 @@ from mtrobust.storage import load_tensors
 ENGINES = {"ddp": "DDP", "fsdp2": "FSDP2", "zero3": "DeepSpeed ZeRO 3"}
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 # Without the CPU's own instructions, a convolution in bf16 takes many times as long.
-PRECISION = "bf16" if torch.ops.mkldnn._is_mkldnn_bf16_supported() else "no"
+CONVOLUTIONS = "bf16" if torch.ops.mkldnn._is_mkldnn_bf16_supported() else "no"
 
 
 def run_recipe(name, engine, folder, *arguments, **environment):
@@ -30,7 +30,7 @@ def run_recipe(name, engine, folder, *arguments, **environment):
         "--n-starts",
         2,
         "--precision",
-        PRECISION,
+        CONVOLUTIONS if name in ("images", "dense") else "bf16",
         "--no-wandb",
         "--output",
         folder,
